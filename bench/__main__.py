@@ -38,7 +38,7 @@ from bench.ranks import many, mixed
 from bench.release import release
 from bench.reports import million
 from bench.snakefile import snakefile
-from bench.starts import ready
+from bench.starts import ready, ready_128, start_costs
 from bench.table import table
 from bench.values_simulated import moved, survived
 from bench.watching import tail
@@ -50,6 +50,7 @@ BENCHMARKS = {
         *(array_chain, array_tree, dask_array, dask_shuffle, dask_tiny, grid_search),
         *(unasked, disk, disk_tenfold),
         *(start, ready, submit, lines, nodes, cores, items, tasks, memory, spread),
+        *(ready_128, start_costs),
         *(layered, chain, fan_in, eviction, losses, patience, mixed, many),
         *(by_size, paper, million, moldable, costs, predicted),
         *(slow, efficiency, hung, outlive, chatter, files, history),

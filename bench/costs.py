@@ -17,6 +17,10 @@ from matrix.formats.wfformat import read_wfformat
 from matrix.model.node_requests import GetStatus
 from matrix.planning.timed import SLEEP, TimedJob
 from matrix.simulation.fabric.fault_free import FaultFreeRun
+from zht.keys import Key
+from zht.messages import CLIENT_INCARNATION, Envelope, Origin, Ping, Relayed
+from zht.net import wire
+from zht.net.curve import CurveSockets
 
 NODES, CORES = 4, 4
 REPLAY_S = 10.0
@@ -28,6 +32,9 @@ def costs() -> None:
         trip_s, frame_s = _ask(cluster)
         report("message_s: half a round trip to a daemon", [1e6 * trip_s / 2], 0)
         report("frame_cpu_s: half its CPU for that", [1e6 * frame_s], 0)
+        envelope_s, connect_s = _relay(cluster)
+        report("envelope_cpu_s: half its CPU for a relayed ping", [1e6 * envelope_s], 1)
+        report("connect_cpu_s: its CPU to accept a connection", [1e6 * connect_s], 0)
         before = cpu_s(cluster.daemons())
         seconds = cluster.seconds("run", "--array", "1-5000", "sleep", "0")
         report(
@@ -47,6 +54,35 @@ def _ask(cluster: Cluster) -> tuple[float, float]:
             time.sleep(0.001)
             trips.append(timed(lambda: session.ask_nodes(GetStatus())))
     return statistics.median(trips), (cpu_s(daemons) - before) / (2 * len(trips))
+
+
+def _relay(cluster: Cluster) -> tuple[float, float]:
+    """This process plays a relay, all of whose pings are in the name of the only member."""
+    directory, daemons = Directory(cluster.cwd / ".matrix"), cluster.daemons()
+    epoch = directory.bootstrapped()
+    assert epoch is not None
+    view = epoch.views.first()
+    [voter], me = view.members, Origin("bench", CLIENT_INCARNATION, "")
+    ping = Ping(view.number, 0.0, hears=True, echo=0.0)
+    envelope = Envelope(Origin(voter.name, voter.incarnation, voter.address), voter.address, ping)
+    sockets = CurveSockets(Key.load(directory.path / "key"), wire.MAX_FRAME_BYTES, 10)
+
+    def cpu_for(connections: int, frames: int, envelopes: int) -> float:
+        [frame] = wire.pack(epoch.number, me, [Relayed(view.number, [envelope] * envelopes)])
+        before = cpu_s(daemons)
+        for _ in range(connections):
+            with sockets.dealer() as dealer:
+                dealer.rcvtimeo = 30_000
+                dealer.connect(voter.address)
+                for _ in range(frames):
+                    time.sleep(0.001)
+                    dealer.send(frame)
+                    dealer.recv()
+        return (cpu_s(daemons) - before) / (connections * frames)
+
+    with sockets.context:
+        alone_s = cpu_for(1, 2000, 1)
+        return (cpu_for(1, 1000, 201) - alone_s) / (2 * 200), cpu_for(1000, 1, 1) - alone_s
 
 
 def predicted() -> None:

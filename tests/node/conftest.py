@@ -19,6 +19,7 @@ from matrix.simulation.fabric.client import SimulatedClient
 from matrix.simulation.fabric.cluster import SimulatedCluster
 from matrix.simulation.fabric.launcher import Behaviour
 from matrix.simulation.fabric.world import Costs, World
+from zht.view import MEMBERS_PER_RELAY
 
 
 def node(cores, **more):
@@ -31,7 +32,7 @@ def node(cores, **more):
 class Simulated:
     """Each node is a number of cores, or a dictionary that also has other resources."""
 
-    def __init__(self, *nodes, seed=1, **settings):
+    def __init__(self, *nodes, seed=1, members_per_relay=MEMBERS_PER_RELAY, **settings):
         self.world = World(seed, Costs())
         self.behaviours = {}
         self.checker = ProcessChecker(
@@ -43,6 +44,7 @@ class Simulated:
             self.checker,
             nodes,
             ClusterSettings(**settings),
+            members_per_relay=members_per_relay,
             check_invariants=len(nodes) < 20,
         )
         self.client = SimulatedClient(self.fabric, "user")

@@ -3,10 +3,17 @@
 from collections import Counter, defaultdict
 
 import pytest
+from msgspec import msgpack
 
+from matrix.model.peer_messages import AnyPeerMessage, HeldTasksSent, WorkNotice
+from matrix.model.requests import SERVICE, GetSpec, HomeRequest
 from matrix.model.resources import Amount
-from matrix.model.settings import NodeSettings
-from zht.messages import Decided, Ping
+from matrix.model.settings import ClusterSettings, NodeSettings
+from matrix.node.stealing import idle_registry
+from matrix.simulation.fabric.cluster import SimulatedCluster
+from matrix.simulation.fabric.fault_free import MEASURED, MEASURED_START
+from matrix.simulation.fabric.world import World
+from zht.messages import Decided, DecidedStep, LinkMessage, Ping, Request
 
 
 def tap(cluster):
@@ -77,3 +84,77 @@ def test_a_task_finds_the_node_that_joins_for_it_and_makes_the_cluster_large(sim
     capacity = with_gpu + Amount({"cores": 1})
     cluster.fabric.join(NodeSettings(capacity=capacity, cpu_ids=(0,), gpu_ids=("0",)))
     assert cluster.finish(job, within_s=3).succeeded == 1
+
+
+@pytest.fixture
+def with_relays(simulated):
+    cluster = simulated(*[1] * 20, members_per_relay=8)
+    assert len(cluster.fabric.view.relays.names) == 2
+    return cluster
+
+
+def routes(sent, peer_message_type):
+    return {
+        (name, address)
+        for name, address, message in sent
+        if isinstance(message, LinkMessage)
+        and isinstance(msgpack.decode(message.body, type=AnyPeerMessage), peer_message_type)
+    }
+
+
+def test_voters_and_a_jobs_home_deal_only_with_each_other_and_the_relays(with_relays):
+    cluster, fabric = with_relays, with_relays.fabric
+    sent, view = tap(cluster), fabric.view
+    served = set(filter(view.relays.of, view.by_name))
+    job = cluster.submit(40, 4)
+    fabric.hosts[max(served)].crash()
+    assert cluster.finish(job).succeeded == 40
+    assert [gone.member.name for gone in fabric.view.departed] == [max(served)]
+    requests = [
+        (name, msgpack.decode(message.body, type=HomeRequest))
+        for name, _, message in sent
+        if isinstance(message, Request) and message.service == SERVICE
+    ]
+    assert {name for name, one in requests if isinstance(one, GetSpec)}.isdisjoint(served)
+    assert {name for name, _, one in sent if isinstance(one, Ping) and one.hears}.isdisjoint(served)
+    served.remove(max(served))
+    to_relays = {(name, view.relays.of(name).address) for name in served}
+    assert {route for route in routes(sent, HeldTasksSent) if route[0] in served} == to_relays
+    told = {(name, to) for name, to, one in sent if isinstance(one, DecidedStep)}
+    assert {(view.relays.of(name).name, view.by_name[name].address) for name in served} <= told
+
+
+def test_a_node_whose_relay_dies_as_it_fetches_a_spec_asks_again(with_relays):
+    cluster, fabric = with_relays, with_relays.fabric
+    view = fabric.view
+    homes = {view.copies[p][c] for p in (0, cluster.client.home_of(1)) for c in (0, 1)}
+    entry = next(n for n in view.by_name if (r := view.relays.of(n)) and r.name not in homes)
+    fabric.hosts[view.relays.of(entry).name].crash()
+    job = cluster.submit(1, 1, entry=entry)
+    cluster.world.run(1)
+    assert fabric.hosts[entry].node.queues.fetching
+    assert cluster.finish(job, within_s=10).succeeded == 1
+
+
+def test_a_node_with_tasks_to_spare_tells_each_registry_in_turn(simulated, monkeypatch):
+    monkeypatch.setattr(idle_registry, "NODES_PER_REGISTRY", 12)
+    cluster = simulated(*[1] * 33)
+    cluster.submit(33 * 4, 1000)
+    cluster.world.run(2)
+    sent = tap(cluster)
+    cluster.world.run(3)
+    told = {address for name, address in routes(sent, WorkNotice) if name == "n0"}
+    assert told == {cluster.fabric.hosts[name].address for name in ("n32", "n20", "n8")}
+
+
+def test_in_a_start_with_costs_no_member_begins_before_its_relay_and_none_is_evicted():
+    world, nodes = World(0, MEASURED), [NodeSettings(capacity=Amount({"cores": 1}))] * 20
+    fabric = SimulatedCluster(
+        world, None, nodes, ClusterSettings(), members_per_relay=8, start=MEASURED_START
+    )
+    first = {*fabric.view.voters, *fabric.view.relays.names}
+    assert not fabric.up
+    world.run_while(lambda: len(fabric.up) < len(first))
+    assert {host.name for host in fabric.up} == first
+    world.run(8)
+    assert fabric.is_calm and fabric.view.number == 1

@@ -39,13 +39,14 @@ from matrix.node.queues.result_batch import ResultBatch
 from matrix.node.queues.run_queue import RunQueue
 from matrix.node.queues.run_queues import RunQueues
 from matrix.node.queues.walltime import WalltimeLimit
+from matrix.node.reconciliation import Reconciliation
 from matrix.node.stealing import victim
 from matrix.node.values import NodeValues
 from matrix.peers import Peers
 from matrix.simulation.fabric.allocations import campaign
 from matrix.simulation.fabric.chaos import run_seed
 from matrix.simulation.fabric.world import Violation
-from zht.membership import failover, protocol
+from zht.membership import failover, protocol, relays
 from zht.membership.breaks import Breaks
 from zht.membership.leases import Leases
 from zht.membership.mandate import Mandate
@@ -462,6 +463,32 @@ FILL_BUGS = {
 }
 
 
+def a_silent_relay_is_not_bypassed(patch):
+    patch.setattr(Membership, "_bypass_relay", lambda self: None)
+
+
+def a_relay_is_always_in_touch(patch):
+    patch.setattr(relays, "_IN_TOUCH_PINGS", 1000)
+
+
+def a_relay_does_not_wait_for_its_members_reports(patch):
+    def on_sent(original, self, node, sent):
+        served = self._peers.view.relays.served_by(self._peers.me)
+        if not served:
+            original(self, node, sent)
+        elif node == self._peers.me:
+            original(self, node, replace(sent, others={member.name: () for member in served}))
+
+    wrap(patch, Reconciliation, "on_sent", on_sent)
+
+
+RELAY_BUGS = {
+    a_silent_relay_is_not_bypassed: (4, "lost their leases"),
+    a_relay_is_always_in_touch: (4, "lost their leases"),
+    a_relay_does_not_wait_for_its_members_reports: (4, "hold"),
+}
+
+
 @pytest.mark.parametrize(
     ("plant", "start", "words", "step"),
     [
@@ -474,6 +501,7 @@ FILL_BUGS = {
             (GPU_BUGS, 6),
             (MEMORY_BUGS, 6),
             (FILL_BUGS, 12),
+            (RELAY_BUGS, 7),
         ]
         for plant, (start, words) in bugs.items()
     ],

@@ -15,6 +15,7 @@ from matrix.simulation.fabric.memory import RandomMemory
 from matrix.simulation.fabric.network import NetworkFaults
 from matrix.simulation.fabric.workload import OtherUsers, Workload
 from matrix.simulation.fabric.world import Costs, Violation, World
+from zht.view import MEMBERS_PER_RELAY
 
 DRIFT = 0.03
 """Two clocks may differ in rate by twice this, and the lease's margin is a tenth."""
@@ -27,6 +28,7 @@ FAILOVER_S = 20.0
 BREAK_S = 25.0
 REPAIR_S = 10.0
 _SIZES = (2, 3, 3, 3, 4, 5)
+_SIZES_WITH_RELAYS = (5, 6, 7)
 _CACHES_S = (0.0, 0.0, 3.0, 60.0)
 _FILE_SYNCS_S = (0.01, 0.01, 0.3, 2.0)
 _HANGS: tuple[DiskFault, ...] = ("writes hang", "reads and writes hang")
@@ -34,6 +36,10 @@ _HANGS: tuple[DiskFault, ...] = ("writes hang", "reads and writes hang")
 
 def node_of(cores: int) -> NodeSettings:
     return NodeSettings(capacity=Amount({CORES: cores}), cpu_ids=tuple(range(cores)))
+
+
+def has_relays(seed: int) -> bool:
+    return seed % 7 == 4
 
 
 def run_seed(
@@ -46,6 +52,7 @@ def run_seed(
     In one of six, tasks submit tasks and wait for them. In one of twelve, a script is run again and
     again on a durable job. In one of four, nodes have GPUs, and tasks take them whole or in shares.
     In one of six, nodes have memory, and some jobs `--mem auto`. In one of twelve, jobs `--fill`.
+    In one of seven, pings go through relays.
     """
     world = World(seed, Costs())
     world.trace = trace
@@ -57,7 +64,7 @@ def run_seed(
     memory = RandomMemory(Random(f"memory {seed}") if may_have_calls and seed % 6 == 5 else None)
     fills = Random(f"fills {seed}") if may_have_calls and seed % 12 == 8 else None
     users = OtherUsers(seed % 4 == 3, has_graphs, nests, reruns, fills)
-    chaos = Chaos(world, gpus, memory, users)
+    chaos = Chaos(world, gpus, memory, users, has_relays=has_relays(seed))
     is_faultless = seed % 5 == 0
     world.run(world.random.uniform(0, 2))
     if seed % 10 == 0:
@@ -74,19 +81,26 @@ def run_seed(
 
 class Chaos:
     def __init__(
-        self, world: World, gpus: RandomGpus, memory: RandomMemory, users: OtherUsers
+        self,
+        world: World,
+        gpus: RandomGpus,
+        memory: RandomMemory,
+        users: OtherUsers,
+        *,
+        has_relays: bool,
     ) -> None:
         self._gpus = gpus
         self._memory = memory
         self._has_graphs = users.has_graphs
         self._world = world
         random = self._random = world.random
+        self._sizes = _SIZES_WITH_RELAYS if has_relays else _SIZES
         self._cores = random.randint(1, 3)
         self.workload = Workload(world, gpus, memory, users)
         self._cluster = SimulatedCluster(
             world,
             self.workload.checker,
-            [self._random_node() for _ in range(random.choice(_SIZES))],
+            [self._random_node() for _ in range(random.choice(self._sizes))],
             ClusterSettings(
                 neighbours=random.choice(("free", "random")),
                 allocation=random.choice((None, "a simulated allocation")),
@@ -94,7 +108,8 @@ class Chaos:
             ),
             partitions=random.choice((2, 5)),
             copies=random.choice((2, 2, 3)),
-            voters=random.choice((3, 7)),
+            voters=3 if has_relays else random.choice((3, 7)),
+            members_per_relay=random.choice((3, 4)) if has_relays else MEMBERS_PER_RELAY,
             drift=DRIFT,
             check_invariants=True,
         )
@@ -124,10 +139,12 @@ class Chaos:
         if self._has_graphs:
             self._cluster.values.sync_s = random.choice(_FILE_SYNCS_S)
             episodes += [self._strike_mid_pipeline] * 10 + [self._lose_two_disks] * 4
+        if self._cluster.view.relays.names:
+            episodes += [self._lose_a_relay] * 6
         random.choice(episodes)()
         if random.random() < 0.2:
             random.choice((self._end_walltime, self._signal_all, lambda: None))()
-            self._faults.restart(random.choice(_SIZES))
+            self._faults.restart(random.choice(self._sizes))
 
     def heal(self) -> None:
         self._faults.heal()
@@ -198,6 +215,31 @@ class Chaos:
     def _lose_two_disks(self) -> None:
         self._lose_a_disk()
         self._lose_a_disk()
+
+    def _lose_a_relay(self) -> None:
+        """It dies, or only the voters lose it. That must cost no other node its lease."""
+        world, cluster = self._world, self._cluster
+        self._await_calm()
+        view = cluster.view
+        if not view.relays.names:
+            return
+        relay = cluster.hosts[self._random.choice(view.relays.names)]
+        others = [host for host in cluster.up if host is not relay]
+        if self._random.random() < 0.5:
+            world.note(f"the relay {relay.name} dies")
+            cluster.kill(relay)
+        else:
+            world.note(f"the relay {relay.name} is cut off from the voters")
+            voters = [voter.address for voter in view.voters.values()]
+            self._network.blocked |= between([relay.address], voters)
+
+        def is_evicted() -> bool:
+            if lapsed := [host.name for host in others if not host.has_lease]:
+                raise Violation(f"{lapsed} lost their leases with a relay")
+            return relay.name not in cluster.view.by_name
+
+        world.run_until("the relay is evicted", is_evicted, FAILOVER_S)
+        self.heal()
 
     def _hang_one_disk(self) -> None:
         cluster = self._cluster

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -14,6 +15,7 @@ from matrix.simulation.fabric.host import EpochSetup, SimulatedHost
 from matrix.simulation.fabric.invariants import Invariants
 from matrix.simulation.fabric.launcher import Observer
 from matrix.simulation.fabric.network import Network
+from matrix.simulation.fabric.start import StartCosts, start_times
 from matrix.simulation.fabric.values.service import ValueServices
 from matrix.simulation.fabric.views import ViewChecker
 from matrix.simulation.fabric.world import Violation, World
@@ -21,7 +23,7 @@ from zht.disk import service_prefix
 from zht.membership.placement import first_view
 from zht.replication.snapshot import best_copies, seed
 from zht.table import TABLE
-from zht.view import VOTERS, View
+from zht.view import MEMBERS_PER_RELAY, VOTERS, View
 
 
 class SimulatedCluster:
@@ -38,10 +40,14 @@ class SimulatedCluster:
         partitions: int = 16,
         copies: int = 2,
         voters: int = VOTERS,
+        members_per_relay: int = MEMBERS_PER_RELAY,
+        start: StartCosts | None = None,
         drift: float = 0.0,
         check_invariants: bool = False,
     ) -> None:
+        """With no `start`, all daemons are running from the first instant."""
         self.world = world
+        self._start_costs = start
         self.network = Network(world)
         self._setup = EpochSetup(
             world,
@@ -56,6 +62,7 @@ class SimulatedCluster:
             self._check if check_invariants else lambda host: None,
         )
         self._layout = {"partitions": partitions, "copies": copies, "voters": voters}
+        self._members_per_relay = members_per_relay
         self.clients: list[str] = []
         """Their addresses."""
         self.on_restart: list[Callable[[], None]] = []
@@ -143,13 +150,19 @@ class SimulatedCluster:
         self.hosts: dict[str, SimulatedHost] = {}
         self._invariants = Invariants()
         self._names = (f"n{number}" for number in itertools.count())
-        self.view = first_view([self._add(node).next_member() for node in nodes], **self._layout)
+        view = first_view([self._add(node).next_member() for node in nodes], **self._layout)
+        self.view = replace(view, members_per_relay=self._members_per_relay)
         self._views = ViewChecker()
         self.directory.places[1] = self.view
 
     def _start(self) -> None:
-        for host in self.hosts.values():
-            host.start(self.view)
+        world, view = self.world, self.view
+        if self._start_costs is None:
+            for host in self.hosts.values():
+                host.start(view)
+        else:
+            for name, at in start_times(view, self._start_costs, world.costs, world.random):
+                world.after(at, partial(self.hosts[name].start, view))
 
     def _add(self, settings: NodeSettings) -> SimulatedHost:
         host = SimulatedHost(self._setup, next(self._names), settings)

@@ -9,6 +9,7 @@ from matrix.model.settings import ClusterSettings, NodeSettings
 from matrix.simulation.fabric.client import SimulatedClient
 from matrix.simulation.fabric.cluster import SimulatedCluster
 from matrix.simulation.fabric.launcher import Behaviour, Process
+from matrix.simulation.fabric.start import StartCosts
 from matrix.simulation.fabric.world import Costs, World
 from zht.membership.placement import PARTITIONS
 
@@ -19,8 +20,13 @@ MEASURED = Costs(
     spawn_s=0.0013,
     frame_cpu_s=0.000175,
     task_cpu_s=0.000046,
+    envelope_cpu_s=0.000001,
+    connect_cpu_s=0.00053,
+    member_cpu_s=0.0000022,
+    placement_cpu_s=0.000097,
 )
-"""By `python -m bench costs`, on the machine of docs/performance.md."""
+MEASURED_START = StartCosts(daemon_s=0.18, host_s=0.0022, store_s=0.0028, member_s=0.0000038)
+"""Both by `python -m bench costs start_costs`, on the machine of docs/performance.md."""
 
 
 def lease_for(job_s: float, demands: Iterable[Demand] = (), capacity: Amount = Amount()) -> float:  # noqa: B008
@@ -50,6 +56,7 @@ class FaultFreeRun:
         costs: Costs = MEASURED,
         lease_s: float = ClusterSettings().lease_s,
         copies: int = 2,
+        start: StartCosts | None = None,
     ) -> None:
         """`cores` is each node's cores, or all that it has."""
         self._seconds = seconds
@@ -60,7 +67,13 @@ class FaultFreeRun:
         node = NodeSettings(capacity=capacity, gpu_ids=tuple(map(str, range(capacity[GPUS]))))
         settings = ClusterSettings(lease_s=lease_s)
         self.fabric = SimulatedCluster(
-            self.world, self, [node] * nodes, settings, partitions=PARTITIONS, copies=copies
+            self.world,
+            self,
+            [node] * nodes,
+            settings,
+            partitions=PARTITIONS,
+            copies=copies,
+            start=start,
         )
         self._client = SimulatedClient(self.fabric, "user")
 

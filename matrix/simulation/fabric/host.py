@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from itertools import islice
 from random import Random
 from typing import Literal
@@ -27,12 +27,19 @@ from matrix.simulation.fabric.world import World
 from zht.directory import Errand, Overruled
 from zht.disk import VIEW, Write
 from zht.effects import Timing
-from zht.replica import Replica
+from zht.messages import Accept
+from zht.replica import Ready, Replica
 from zht.view import Member, View
 
 DiskFault = Literal["writes hang", "reads and writes hang", "it is full", "the directory hangs"]
 """The last is for a store on the node's own disk. With the others, it is in the directory."""
 SEARCH_STEPS = 30
+
+
+@lru_cache(maxsize=4)
+def _shared(write: Write) -> Write:
+    """The first that was equal. Thousands of hosts' own copies of a view would fill the memory."""
+    return write
 
 
 @dataclass(frozen=True)
@@ -94,7 +101,7 @@ class SimulatedHost:
     def start(self, view: View, rejoin: Rejoin | None = None) -> None:
         setup, member = self._setup, self.next_member()
         self._incarnation += 1
-        self.is_up = True
+        self.is_up, self._paid_view = True, view.number
         random = Random(self._world.random.getrandbits(32))
         timing, now = Timing(setup.cluster.lease_s), self._clock.now()
         born_at = now if setup.cluster.is_shared else None
@@ -175,6 +182,7 @@ class SimulatedHost:
         )
 
     def _perform(self, output: Output) -> None:
+        self._pay_for_views(output.table)
         self.shell.send(output.table.messages)
         if not self.is_up:  # It crashed as it was sending.
             return
@@ -200,11 +208,19 @@ class SimulatedHost:
             self._world.note(f"{self.name} kills its silent launcher")
             self.kill_launcher(number)
         if (writes := output.table.writes) is not None:
-            self._unsynced = writes
+            self._unsynced = writes = [_shared(one) if one[0] == VIEW else one for one in writes]
             stored = (write[-1] or b"" for write in writes if write[0] == VIEW)
             self._unpublished = list(map(self._setup.on_installed, stored))
             delay_s = self._world.about(self.sync_s) if writes else 0.0
             self._world.after(delay_s, partial(self._on_synced, self.shell, writes))
+
+    def _pay_for_views(self, ready: Ready) -> None:
+        costs, members = self._world.costs, len(ready.view.members)
+        if ready.view.number != self._paid_view:
+            self._paid_view = ready.view.number
+            self.shell.spend(members * costs.member_cpu_s)
+        if any(type(message) is Accept for _, message in ready.messages):
+            self.shell.spend(members * costs.placement_cpu_s)
 
     def _search(self, shell: SimulatedShell[Output], node: Node, order: PlanOrder) -> None:
         """It takes a fixed number of steps. With a faulty disk, Python cannot be loaded."""

@@ -35,8 +35,8 @@ class Network:
         """Is called once, with the next sender of such a message, just before it is sent."""
         self.tap: Callable[[Origin, list[tuple[str, Message]]], None] = lambda sender, sent: None
 
-    def send(self, sender: Origin, messages: list[tuple[str, Message]]) -> int:
-        """Returns the number of frames."""
+    def send(self, sender: Origin, messages: list[tuple[str, Message]]) -> dict[str, list[Message]]:
+        """Returns the frames, by address."""
         self.tap(sender, messages)
         frames: dict[str, list[Message]] = {}
         for address, message in messages:
@@ -55,7 +55,7 @@ class Network:
                     delay_s += faults.max_delay_s * chance() ** 3
                     self.delayed_until = max(self.delayed_until, world.now + delay_s)
                 world.after(delay_s, partial(self._deliver, sender, address, frame))
-        return len(frames)
+        return frames
 
     def _deliver(self, sender: Origin, address: str, frame: list[Message]) -> None:
         if receiver := self.receivers.get(address):

@@ -8,7 +8,7 @@ from typing import Generic
 from matrix.simulation.fabric.network import Network
 from matrix.simulation.fabric.world import World
 from zht.effects import Output, Received, StateMachine
-from zht.messages import Message, Origin
+from zht.messages import Message, Origin, Relayed
 
 _STANDBY_S = 0.2
 
@@ -52,6 +52,8 @@ class SimulatedShell(Generic[Output]):
         self.cpu_s = 0.0
         """All that it has spent."""
         self._unpaid_s = self._busy_until = 0.0
+        self._connected_to: set[str] = set()
+        self._connected_from: set[str] = set()
         network.receivers[machine.effects.me.address] = self._on_frame
 
     def event(self, deliver: Callable[[], object] = lambda: None) -> None:
@@ -68,7 +70,8 @@ class SimulatedShell(Generic[Output]):
     def send(self, messages: list[tuple[str, Message]]) -> None:
         if messages:
             frames = self._network.send(self._effects.me, messages)
-            self.spend(frames * self._world.costs.frame_cpu_s)
+            for address, frame in frames.items():
+                self._pay_for(frame, address, self._connected_to)
         self._busy_until, self._unpaid_s = self._world.now + self._unpaid_s, 0.0
         due = self._effects.clock.next_due()
         if due < self._timer_due:
@@ -80,6 +83,17 @@ class SimulatedShell(Generic[Output]):
         """The next turn cannot end before this one's work is done."""
         self.cpu_s += cpu_s
         self._unpaid_s += cpu_s
+
+    def _pay_for(self, frame: list[Message], address: str, connected: set[str]) -> None:
+        costs = self._world.costs
+        cpu_s = costs.frame_cpu_s
+        for message in frame:
+            if type(message) is Relayed:
+                cpu_s += len(message.envelopes) * costs.envelope_cpu_s
+        if address not in connected:
+            connected.add(address)
+            cpu_s += costs.connect_cpu_s
+        self.spend(cpu_s)
 
     def pause(self) -> None:
         self._while_blocked = None
@@ -124,7 +138,7 @@ class SimulatedShell(Generic[Output]):
             for message in frame:
                 self._machine.receive(sender, message)
 
-        self.spend(self._world.costs.frame_cpu_s)
+        self._pay_for(frame, sender.address, self._connected_from)
         self.event(deliver)
 
     def _finish_turn(self) -> None:

@@ -26,6 +26,14 @@ class Costs:
     frame_cpu_s: float = 0.0
     """A daemon does one thing at a time, and each frame in or out keeps it this long."""
     task_cpu_s: float = 0.0
+    envelope_cpu_s: float = 0.0
+    """For each relayed ping or answer in a frame, in or out."""
+    connect_cpu_s: float = 0.0
+    """At both ends, with a node's first frame to another."""
+    member_cpu_s: float = 0.0
+    """For each member of a view, to install it."""
+    placement_cpu_s: float = 0.0
+    """For each member of a view, to work it out."""
     file_sync_s: float = 0.01
     """To sync a value file."""
     link_bytes_s: float = 1e9

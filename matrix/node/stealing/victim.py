@@ -175,7 +175,7 @@ class Victim:
     def _in_time_for(
         self, thief: str, request: StealRequest, queue: RunQueue, need: Amount
     ) -> list[TaskRange] | None:
-        """What it gets of a `--fill` job. None for any other, or if time is short on neither side."""
+        """What it gets of a `--fill` job. None for other jobs, or if neither is short of time."""
         fill, is_wary = queue.fill, queue.group in request.out_of_time
         if fill is None or not (is_wary or (fill.has_plan and plans.is_plannable(queue))):
             return None

@@ -14,6 +14,7 @@ from matrix.home.allocations.survey import Findings, Surveyor
 from matrix.home.clients import ABSENT_S, PRESENCE_S, TOPIC, Clients
 from matrix.model.peer_messages import Dismiss, Halt, Surveyed
 from matrix.model.requests import Assigned, ClientLeaves, ClientPresent, NextCall
+from matrix.model.resources import CORES
 from matrix.model.settings import Pilot
 from matrix.peers import Peers
 from zht.effects import Timing
@@ -84,7 +85,7 @@ class PilotWatch:
         if not presence.only_watches:
             self._written_at = self._starter_due = self._peers.unix_time
         for pilot in self._pilots():
-            if _keeps(presence, pilot):
+            if self._keeps(presence, pilot):
                 self._kept_in[pilot.name] = self._surveyor.round
         self._partition.wake(TOPIC)
         return not (self._is_halting or presence.pilot in self._dismissed)
@@ -93,7 +94,7 @@ class PilotWatch:
         self._note_end_of_writing(client)
         self._clients.remove(client)
         presence, since = ClientPresent(pilot=request.pilot), self._leaving.pop(client, None)
-        own = [one for one in self._pilots() if one.is_temporary and _keeps(presence, one)]
+        own = [one for one in self._pilots() if one.is_temporary and self._keeps(presence, one)]
         if self._is_halting:
             return True
         if request.pilot and request.pilot not in self._peers.pilots.keys() - self._dismissed:
@@ -150,9 +151,19 @@ class PilotWatch:
     def _is_elastic(self) -> bool:
         return bool(self._policies) or any(pilot.idle_s is not None for pilot in self._pilots())
 
+    def _keeps(self, presence: ClientPresent, pilot: Pilot) -> bool:
+        """A pilot outside any allocation is kept by all the clients that have no pilot.
+
+        Not so an executor's node with no cores, of which each executor would leave one more.
+        """
+        if presence.pilot is not None or pilot.allocation is not None:
+            return presence.pilot == pilot.name
+        nodes = self._peers.pilots[pilot.name].capacities.values()
+        return self._peers.cluster.is_brief or any(capacity[CORES] for capacity in nodes)
+
     def _is_kept(self, pilot: Pilot) -> bool:
         has_keeper = self._peers.has_keeper and pilot == self._peers.cluster.first_pilot
-        return has_keeper or any(_keeps(one, pilot) for one in self._clients.present())
+        return has_keeper or any(self._keeps(one, pilot) for one in self._clients.present())
 
     def _on_timer(self) -> None:
         temporary = [pilot for pilot in self._pilots() if pilot.is_temporary]
@@ -234,8 +245,3 @@ class PilotWatch:
             return False  # The policies cannot tell yet whether to cancel their pending jobs.
         is_any_idle = any(pilot.idle_s is not None for pilot in last)
         return not is_any_idle or findings.began > self._written_at + 2 * self._ping_s
-
-
-def _keeps(presence: ClientPresent, pilot: Pilot) -> bool:
-    """A pilot outside any allocation is kept by all the clients that have no pilot."""
-    return presence.pilot == pilot.name or (presence.pilot is None and pilot.allocation is None)

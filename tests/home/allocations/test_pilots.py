@@ -264,3 +264,11 @@ def test_a_run_in_a_cluster_that_is_not_temporary_never_halts_it():
     cluster.join("x", is_temporary=True)
     assert cluster.request(ClientLeaves("x")) == [*dismissed("x0"), Answer("pilot")]
     assert cluster.leave("x") + cluster.wait(10) == []
+
+
+def test_an_executors_own_node_goes_with_it_although_a_run_is_waiting(worker):
+    worker.queue(0, running={"a": 1})
+    worker.request(ClientPresent(pilot="x"), "executor")
+    worker.join("x", cores=0, allocation=None, is_temporary=True)
+    assert worker.wait(10, executor=ClientPresent(pilot="x"), run=WATCHER) == []
+    assert worker.request(ClientLeaves("x"), "executor") == [*dismissed("x0"), Answer("pilot")]

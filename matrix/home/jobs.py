@@ -16,7 +16,7 @@ from matrix.home.durable import reopened
 from matrix.home.families import Families
 from matrix.home.releases import releases_of
 from matrix.home.summaries import with_counts
-from matrix.model.job import MAX_SPECS, JobSpec
+from matrix.model.job import CHUNK_TASKS, MAX_SPECS, JobSpec
 from matrix.model.overrides import MAX_VARIANTS, Overrides, RetryScope
 from matrix.model.peer_messages import ActiveJob, Cancelled, Retried, Widened
 from matrix.model.records import Cancels, ChunkCounts, Job, Layout, Summary
@@ -329,12 +329,23 @@ class JobHome:
         return sum(1 for _ in self._partition.scan(keys.counts_by_stamp(job.id)))
 
     def _add_cancels(self, job: Job, cancels: Cancels) -> None:
-        job = replace(job, cancels=job.cancels | cancels)
+        job = replace(job, cancels=self._open_cancels(job) | cancels)
         if job.has_parents or job.adopted or job.after_state == "closed":
             self._revise(job)  # Waiting tasks have no holder, so their homes must cancel them.
         else:
             self._put(keys.record(job.id), job)
         self._broadcast_cancels(job)
+
+    def _open_cancels(self, job: Job) -> Cancels:
+        """Without those of chunks that have ended, or each cancel would cost more than the last."""
+        ended_in = {}
+        for chunk in {position // CHUNK_TASKS for position in job.cancels.tasks}:
+            counts = keys.load(self._partition, keys.chunk_counts(job.id, chunk), ChunkCounts)
+            ended_in[chunk] = counts.generation if counts and counts.done == counts.size else -1
+        tasks = job.cancels.tasks.items()
+        return replace(
+            job.cancels, tasks={p: g for p, g in tasks if g > ended_in[p // CHUNK_TASKS]}
+        )
 
     def _broadcast_cancels(self, job: Job) -> None:
         """Only a task's holder ends it, so a cancelled task is dead before it can be retried."""

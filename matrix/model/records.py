@@ -23,13 +23,13 @@ _NOT_WITHDRAWN = (StateCode.SUCCEEDED, *UNFINISHED)
 
 
 class Cancels(Struct, frozen=True, array_like=True):
-    """What was cancelled, as the highest generation that each cancel applies to. It only grows."""
+    """What was cancelled, as the highest generation that each cancel applies to."""
 
     job: int = -1
     queued: int = -1
     """Applies to the tasks that have not started. --max-fails sets it."""
     tasks: dict[int, int] = {}
-    """By position: chunk * CHUNK_TASKS + offset."""
+    """By position: chunk * CHUNK_TASKS + offset. A later cancel drops the chunks that ended."""
     spared: frozenset[int] = frozenset()
     """The positions of tasks whose running attempts `job` leaves alone. They start no other."""
 
@@ -58,7 +58,7 @@ class Cancels(Struct, frozen=True, array_like=True):
 
 
 class Eligibility(Struct, frozen=True, array_like=True):
-    """Which pilots may run a job. Like `Cancels`, it only grows."""
+    """Which pilots may run a job. It only grows."""
 
     is_queued: bool = False
     """Its tasks wait for nodes that can run them, and no temporary pilot takes them unasked."""

@@ -232,3 +232,9 @@ def test_a_jobs_only_chunk_is_committed_with_it_or_not_at_all(home):
     assert stored() == set()
     assert home.committed(whole) == [Ask(1, Release(1)), DONE]
     assert {keys.record(1), keys.inputs(1, 0), keys.state(1, 0)} <= stored()
+
+
+def test_counts_from_before_a_retry_do_not_drop_a_later_cancel(home):
+    home.given(commit_job(2), put_counts(2, size=2, failed=2), Retry(1), Cancel(1, 0))
+    both = Cancels(tasks={0: 1, 1: 1})
+    assert home.committed(Cancel(1, 1)) == [*to_all(Cancelled(1, both)), DONE]

@@ -3,6 +3,7 @@
 from msgspec import msgpack
 
 from matrix.home.counts import PACE_S
+from matrix.model.job import CHUNK_TASKS
 from matrix.model.peer_messages import Cancelled
 from matrix.model.records import Cancels, Summary, TaskRange
 from matrix.model.requests import (
@@ -148,3 +149,10 @@ def test_a_new_home_starts_the_task_again_if_it_was_lost_with_the_old_one(home):
     assert home.request(ALONE) == [SPECULATIVE_START]
     assert home.commit() == [DONE]
     assert home.advance(PACE) == [counts(1, size=1)]
+
+
+def test_a_cancel_drops_the_earlier_ones_of_chunks_that_have_ended(home):
+    home.given(OPEN, Cancel(1, 0), Cancel(1, CHUNK_TASKS))
+    home.given(put_counts(2, size=1, cancelled=1), put_counts(2, chunk=1, size=2, succeeded=1))
+    left = Cancels(tasks={CHUNK_TASKS: 0, 2 * CHUNK_TASKS: 0})
+    assert home.committed(Cancel(1, 2 * CHUNK_TASKS)) == [*to_all(Cancelled(1, left)), DONE]

@@ -266,6 +266,7 @@ class Attempts:
     def cancel(self, job: int, cancels: Cancels) -> None:
         # With no queue there is nothing to remember: a new one fetches the cancels with its spec.
         for queue in self._queues.of_job(job):
+            queue.drop_broadcast_cancels()
             self._queues.cancel(queue, cancels)
             for attempt in list(self):
                 tasks = attempt.task, *(call.task for call in attempt.fused)

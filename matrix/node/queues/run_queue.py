@@ -77,6 +77,7 @@ class RunQueue:
         self.tasks = RangeQueue()
         self.inputs = InputCache()
         self.cancels = Cancels()
+        self._cancelled_at_first: dict[int, int] = {}
         self.eligibility = Eligibility()
         self.overrides = Overrides()
         self.limits = NO_LIMITS
@@ -200,6 +201,14 @@ class RunQueue:
 
     def add_cancels(self, cancels: Cancels) -> None:
         self.cancels |= cancels
+
+    def on_fetched_cancels(self, cancels: Cancels) -> None:
+        """They came with the spec, and so may be newer than the next broadcast."""
+        self._cancelled_at_first = cancels.tasks
+
+    def drop_broadcast_cancels(self) -> None:
+        """For a new broadcast, which repeats each cancel of a task that has not ended."""
+        self.cancels = replace(self.cancels, tasks=self._cancelled_at_first)
 
     def add_slots(self, count: int) -> None:
         self.slots += count

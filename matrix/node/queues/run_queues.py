@@ -267,6 +267,7 @@ class RunQueues:
             fill = FilledJob(self._peers, until, self._capacity, self._cpu_model)
             queue.set_fill(self.filled.setdefault(queue.job, fill))
         self._admit(queue)
+        queue.on_fetched_cancels(answer.cancels)
         self.cancel(queue, answer.cancels)
 
     def _on_inputs(self, queue: RunQueue, chunk: int, stored: bytes | None) -> None:

@@ -5,8 +5,9 @@ import os
 import shutil
 import threading
 from collections import Counter
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
+from pathlib import Path
 
 from matrix.launcher.errors import start_error
 from matrix.launcher.threads import Threads, waiting_to
@@ -19,6 +20,7 @@ class Scratch:
     shared between attempts and kept for the next.
 
     A task or a cleaner of /tmp may remove any file at any time. The file is then made anew.
+    The directory of a launcher that was killed is removed by the next one on its host.
 
     TMPDIR may be on a shared file system, so `hostfile` and `new_directory` are for threads.
     """
@@ -26,6 +28,8 @@ class Scratch:
     def __init__(self, threads: Threads) -> None:
         self._threads = threads
         self._root: bytes | None = None
+        self._held = ExitStack()
+        """Closing it removes the root."""
         self._root_lock = threading.Lock()
         self._names = itertools.count(1)
         self._hostfiles: dict[bytes, bytes] = {}
@@ -82,9 +86,9 @@ class Scratch:
     def clear(self) -> None:
         """Have every file removed. No attempt may be using any."""
         if self._root is not None:
-            self._threads.run(partial(remove_tree, self._root))
+            self._threads.run(partial(_release, self._held, self._root))
         with self._lock:
-            self._root = None
+            self._root, self._held = None, ExitStack()
             self._hostfiles.clear()
 
     def _new_path(self) -> bytes:
@@ -92,11 +96,11 @@ class Scratch:
         if root is None or not _is_ours(root):
             with self._root_lock:
                 if self._root is None or self._root == root:
-                    base = _base() if os.path.isdir(_base()) else b"/tmp"
-                    os.mkdir(
-                        made := os.path.join(base, b"matrix-" + os.urandom(6).hex().encode()), 0o700
-                    )
-                    self._root = made
+                    from novht.scratch import within
+
+                    base = Path(os.fsdecode(_base() if os.path.isdir(_base()) else b"/tmp"))
+                    self._held.close()
+                    self._root = bytes(self._held.enter_context(within(base)))
                 root = self._root
         return b"%b/%d" % (root, next(self._names))
 
@@ -104,6 +108,11 @@ class Scratch:
 def remove_tree(path: bytes) -> None:
     waiting_to("remove", path)
     shutil.rmtree(os.fsdecode(path), ignore_errors=True)
+
+
+def _release(held: ExitStack, root: bytes) -> None:
+    waiting_to("remove", root)
+    held.close()
 
 
 def _base() -> bytes:

@@ -47,6 +47,22 @@ def test_a_host_file_is_reused_replaced_if_deleted_and_removed_with_the_last_job
     eventually(lambda: not list(cluster.scratch.iterdir()))
 
 
+def test_the_next_launcher_removes_the_files_of_a_killed_one_but_not_of_a_living(cluster):
+    def folder_of(task):
+        return os.path.dirname(task.output().strip())
+
+    show = "echo $MATRIX_HOSTFILE"
+    killed = folder_of(cluster.start([1], show, launch="node"))
+    daemon = cluster.daemons.pop()
+    living = folder_of(cluster.start([1], show, launch="node"))
+    assert os.path.exists(killed)
+    daemon.launcher.kill()
+    daemon.launcher.wait()
+    daemon.close = lambda: 0
+    folder_of(cluster.start([1, 1], "true", launch="node"))
+    assert (os.path.exists(killed), os.path.exists(living)) == (False, True)
+
+
 @pytest.mark.parametrize("launch", ["rank", "node", "once"])
 def test_a_job_submitted_by_a_rank_inherits_none_of_its_rank_variables(cluster, launch):
     [outcome] = cluster.start([1], "env", "-0", launch=launch).finish()

@@ -37,6 +37,7 @@ from matrix.model.errors import ClusterError
 from zht.keys import Key
 
 _DRAFT, _DISCARDED = "draft-", "discarded-"
+_DELETED_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
@@ -187,7 +188,20 @@ class Directory:
 
 def _discard(path: Path) -> None:
     """Renamed first, so that nobody takes half an epoch for a whole one."""
+    from concurrent.futures import ThreadPoolExecutor
+
     discarded = path.with_name(_DISCARDED + os.urandom(4).hex())
     with contextlib.suppress(FileNotFoundError):
         path.rename(discarded)
+    # Each node has left files, and each call on a shared file system is a round trip.
+    with ThreadPoolExecutor(_DELETED_AT_ONCE) as threads, contextlib.suppress(OSError):
+        for name in os.listdir(discarded):
+            threads.submit(_delete, discarded / name)
     shutil.rmtree(discarded, ignore_errors=True)
+
+
+def _delete(path: Path) -> None:
+    try:
+        path.unlink()
+    except IsADirectoryError:
+        shutil.rmtree(path, ignore_errors=True)

@@ -6,6 +6,7 @@ import math
 import os
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from msgspec.structs import replace
 from matrix.daemon import stores
 from matrix.daemon.beating import HeartbeatWriter
 from matrix.daemon.clock import ClusterClock
+from matrix.daemon.departed import SWEEP_S, DepartedSweeper
 from matrix.daemon.epoch import Epoch
 from matrix.daemon.event_files import EventWriter
 from matrix.daemon.launchers import LauncherPool
@@ -142,6 +144,8 @@ class Daemon:
         """
         beating = self._heartbeats.keep_beating(lambda: self.node, self.stop)
         chores = [beating, self._compact_on_demand(), self._events.keep_writing()]
+        if self._cluster.is_shared:
+            chores.append(self._sweep_departed())
         if keeper := self._cluster.keeper:
             chores.append(self._watch_keeper(tree.ProcessIdentity(*keeper)))
         tasks = [asyncio.create_task(chore) for chore in chores]
@@ -258,6 +262,16 @@ class Daemon:
             except StoreFull as error:
                 message = "%s has not freed the space of forgotten jobs: %s"
                 await asyncio.to_thread(log.warning, message, self._name, error)
+
+    async def _sweep_departed(self) -> None:
+        """Any node could do it. The first voter does."""
+        sweeper = DepartedSweeper(self._epoch, self._cluster)
+        while True:
+            await asyncio.sleep(SWEEP_S)
+            view = self.node.peers.view if self.node is not None and self.has_lease else None
+            if view is not None and view.departed and next(iter(view.voters)) == self._name:
+                with suppress(OSError, ClusterError):  # The next sweep tries again.
+                    await asyncio.to_thread(sweeper.sweep, self._clock.now)
 
     async def _watch_keeper(self, keeper: tree.ProcessIdentity) -> None:
         """Each incarnation must be told, so this goes on after the keeper's exit."""

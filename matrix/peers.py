@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 from msgspec import msgpack
@@ -25,7 +25,7 @@ SMALL = 32
 """Up to this many nodes, each can afford to deal with all the others."""
 
 
-@cache
+@lru_cache(maxsize=1 << 14)  # Under a policy, members come and go without end.
 def settings_of(member: Member) -> NodeSettings:
     return msgpack.decode(member.info, type=NodeSettings)
 

@@ -93,9 +93,8 @@ class Soak:
         return thread
 
     def _report(self) -> None:
-        logs = [path.read_text() for path in self._bed.directory.path.glob("allocations/*.log")]
-        self._counts["allocations"] = len(logs)
-        self._counts["of which left before they were killed"] = sum("is ending" in s for s in logs)
+        self._counts["allocations"] = len(list(self._bed.directory.path.glob("allocations/*.log")))
+        self._counts["of which reached their limit"] = len(self._bed.timed_out())
         self._counts["starts of the cluster"] = self._bed.directory.newest().number
         counts = {user.kind: user.counts for user in self._users}
         for name, each in (

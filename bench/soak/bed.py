@@ -1,6 +1,7 @@
 """A private Slurm, whose users and jobs work in a slow directory."""
 
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -91,6 +92,7 @@ class Bed:
         self._fs = FileSystem(compile_library(root), self.shared, root)
         install_matrix(self.matrix)
         self.slurm = Slurm(self.matrix, slurm, cpus=(4, 4, 4))
+        self._slurm_log = slurm / "slurmctld.log"
         self.shm = Path(f"/proc/{self.slurm.pid}/root/dev/shm")
         self._namespace = os.readlink(f"/proc/{self.slurm.pid}/ns/pid")
 
@@ -116,6 +118,12 @@ class Bed:
     def queue(self) -> list[SlurmJob]:
         rows = map(str.split, self.slurm.run("squeue -h -o '%i %T %D %j'").splitlines())
         return [SlurmJob(id, state, int(nodes), name == _SPARED) for id, state, nodes, name in rows]
+
+    def timed_out(self) -> set[str]:
+        """The jobs whose nodes left with tasks remaining, though nobody had cancelled them."""
+        log = self._slurm_log.read_text()
+        cut_off = re.findall(r"JobId=(\d+) WEXITSTATUS 4", log)
+        return set(cut_off).difference(re.findall(r"REQUEST_KILL_JOB JobId=(\d+)", log))
 
     def processes(self) -> list[psutil.Process]:
         found = []

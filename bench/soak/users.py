@@ -15,7 +15,7 @@ from bench.soak.programs import graph
 from tests.faults.support import lines
 
 PROGRAMS = Path(__file__).with_name("programs")
-COMMANDS, GANGS, RANKS, SAMPLES = 120, 20, 3, 3
+COMMANDS, GANGS, RANKS, SAMPLES = 120, 40, 3, 3
 THINK_S = 5
 _TASK = 'line="{key} $SRANDOM"; echo $line >> {starts}; sleep {seconds}; echo $line'
 _PAUSED = "allocations in a row came to nothing"
@@ -79,8 +79,11 @@ def commands(user: User) -> None:
 
 
 def ranks(user: User) -> None:
-    """Each task spans the two nodes of an allocation, so only the policy's can run it."""
-    task = _TASK.format(key="$MATRIX_TASK.$MATRIX_RANK", starts=user.starts, seconds=2)
+    """Each task spans the two nodes of an allocation, so only the policy's can run it.
+
+    There is work enough for it to ask for two at once.
+    """
+    task = _TASK.format(key="$MATRIX_TASK.$MATRIX_RANK", starts=user.starts, seconds=3)
     keys = [f"{n}.{rank}" for n in range(1, GANGS + 1) for rank in range(RANKS)]
     _run(user, keys, "--array", f"1-{GANGS}", "--ranks", RANKS, task)
 

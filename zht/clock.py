@@ -5,12 +5,15 @@ import itertools
 import math
 from collections.abc import Callable
 
+_LEAST_PRUNED = 64
+
 
 class Clock:
     def __init__(self, now: float) -> None:
         self.now = now
         self._heap: list[tuple[float, int, Timer]] = []
         self._order = itertools.count()
+        self._prune_at = _LEAST_PRUNED
 
     def timer(self, callback: Callable[[], None]) -> "Timer":
         return Timer(self, callback)
@@ -33,7 +36,13 @@ class Clock:
         self.now = now
 
     def add(self, timer: "Timer") -> None:
-        heapq.heappush(self._heap, (timer.due, next(self._order), timer))
+        heap = self._heap
+        heapq.heappush(heap, (timer.due, next(self._order), timer))
+        # A cancelled timer would otherwise keep its owner alive until its old time, an hour on.
+        if len(heap) >= self._prune_at:
+            heap[:] = [entry for entry in heap if entry[2].due == entry[0]]
+            heapq.heapify(heap)
+            self._prune_at = max(_LEAST_PRUNED, 2 * len(heap))
 
 
 class Timer:

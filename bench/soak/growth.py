@@ -13,7 +13,15 @@ from bench.harness import own_bytes
 from bench.soak.bed import Bed, Command, allocation_of, role_of
 
 MB = 1e6
-ALLOWED = {"heap, MB": 4, "descriptors": 8, "threads": 4, "MB": 20, "stores": 8, "daemons": 3}
+ALLOWED = {
+    "heap, MB": 4,
+    "descriptors": 8,
+    "threads": 4,
+    "values, MB": 20,
+    "the rest, MB": 20,
+    "stores": 8,
+    "daemons": 3,
+}
 """How much the lowest sample may rise from the second quarter of the time to the last.
 
 Work comes and goes, and a leak raises the floor.
@@ -45,7 +53,12 @@ class Growth:
                 self._ended.add(owner)
         root = self._bed.directory.path
         stores = sum(path.is_dir() for path in root.glob("epochs/*/n*"))
-        self._note("cluster directory", {"MB": sum(_sizes(root)) / MB, "stores": stores})
+        values = _megabytes(root / "values")
+        rest = sum(
+            _megabytes(root / name) for name in ("epochs", "events", "output", "allocations")
+        )
+        found = {"stores": stores, "values, MB": values, "the rest, MB": rest}
+        self._note("cluster directory", found)
         daemons = sum(role_of(process) == "daemon" for process in self._bed.processes())
         self._note("all nodes", {"daemons": daemons})
 
@@ -77,10 +90,10 @@ class Growth:
                 yield f"{owner}, {measure}: a rise of {rise:.1f}, and {ALLOWED[measure]} is allowed"
 
 
-def _sizes(folder: Path) -> Iterator[int]:
-    """Without the value files and the reserve, which come and go with jobs."""
-    for parent, folders, names in os.walk(folder):
-        folders[:] = set(folders) - {"values"}
-        for name in set(names) - {"reserve"}:
+def _megabytes(folder: Path) -> float:
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
             with suppress(FileNotFoundError):
-                yield os.lstat(os.path.join(parent, name)).st_blocks * 512
+                total += os.lstat(os.path.join(parent, name)).st_blocks * 512
+    return total / MB

@@ -6,6 +6,7 @@ import time
 from collections.abc import Collection
 from contextlib import suppress
 
+from matrix.cluster.directory import Directory
 from matrix.cluster.liveness import Heartbeats, LivenessWatch, Patience, living
 from matrix.daemon.epoch import Epoch
 from matrix.formats.places import Place, by_number, spelled
@@ -71,9 +72,12 @@ class Diagnosis:
         return time.monotonic() - self._stuck_since > self._lease_s
 
     def _stopped(self, how: str = "") -> Stopped:
+        # Under a policy, `matrix up` would run the tasks on the login node.
+        has_policy = Directory(self._epoch.cluster_dir).has_policy
+        who = "`matrix wait JOB` has the policy continue" if has_policy else "`matrix up` continues"
         stopped = (
             f"the cluster in {self._epoch.cluster_dir} has stopped{how}. Finished work is kept: "
-            "`matrix up` continues the rest."
+            f"{who} the rest."
         )
         return Stopped(with_logged_errors(stopped, self._epoch))
 

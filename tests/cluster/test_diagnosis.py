@@ -72,3 +72,12 @@ def test_an_evicted_node_gets_time_to_fail_over_and_is_named_if_it_does_not(bed)
     with pytest.raises(ClusterError, match=r"no member is alive, and n2 \(h\) cannot") as raised:
         bed.wait(PATIENCE_S, view, ["n2"], is_silent=True)
     assert not isinstance(raised.value, Stopped)  # A reader would open the same cluster again.
+
+
+def test_under_a_policy_nobody_is_told_to_start_nodes_on_the_login_node(bed, tmp_path):
+    with pytest.raises(Stopped, match="`matrix up`"):
+        bed.wait(1, THREE)
+    (tmp_path / "policies").mkdir()
+    (tmp_path / "policies" / "slurm").touch()
+    with pytest.raises(Stopped, match="`matrix wait JOB` has the policy continue"):
+        bed.wait(1, THREE)

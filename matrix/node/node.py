@@ -42,14 +42,15 @@ from matrix.node.queues.outgoing import OutgoingGrants
 from matrix.node.queues.permits import Permits
 from matrix.node.queues.run_queue import Standing
 from matrix.node.queues.run_queues import RunQueues
+from matrix.node.queues.specs import SpecFetcher
 from matrix.node.queues.walltime import WalltimeLimit
 from matrix.node.reconciliation import Reconciliation
-from matrix.node.specs import SpecSharingPeers
 from matrix.node.state import NodeState
 from matrix.node.stealing.idle_registry import IdleRegistry
 from matrix.node.stealing.thief import Thief
 from matrix.node.stealing.victim import Victim
 from matrix.node.values import NodeValues
+from matrix.peers import Peers
 from matrix.planning.moldable.replan import Plan
 from zht.effects import Received
 from zht.errors import Refused
@@ -86,7 +87,7 @@ class Node:
         self._replica = replica
         self.effects, self.receive = replica.effects, replica.receive
         pilot = settings.pilot or cluster.first_pilot
-        peers = self.peers = SpecSharingPeers(replica, cluster, pilot, unix_time)
+        peers = self.peers = Peers(replica, cluster, pilot, unix_time)
         self._homes = HomeService(peers)
         self._reconciliation = Reconciliation(peers)
         events = self._events = EventLog(lambda: peers.unix_time)
@@ -107,7 +108,8 @@ class Node:
         standings: dict[int, Standing] = {}
         values = self._values = NodeValues(peers)
         complete = self.complete = CompleteQueue(peers, values)
-        queues = self.queues = RunQueues(peers, events, settings, complete, standings)
+        specs = self._specs = SpecFetcher(peers)
+        queues = self.queues = RunQueues(peers, events, settings, specs, complete, standings)
         self._stalls = StallWatch(
             replica.effects, replica.membership.stalls, events, launchers, queues, waiting
         )
@@ -282,6 +284,7 @@ class Node:
     def on_view(self, view: View) -> None:
         self._events.add_view(self.peers.view, view)
         self.peers.on_view()
+        self._specs.on_view()
         self.lifecycle.on_view()
         self._homes.on_view()
         self._values.on_view()
@@ -344,9 +347,9 @@ class Node:
             case p.ExpectHeldTasks():
                 self._homes.on_expect(message)
             case p.FetchSpec():
-                self.peers.on_fetch_spec(sender, message)
+                self._specs.on_fetch(sender, message)
             case p.SpecFetched():
-                self.peers.on_spec_fetched(message)
+                self._specs.on_fetched(message)
             case p.Retried():
                 self.attempts.on_retried(message.job)
             case p.Cancelled():

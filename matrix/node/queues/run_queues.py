@@ -20,7 +20,7 @@ from matrix.model.events import Dequeued, spans_of
 from matrix.model.job import CHUNK_TASKS, Chunk
 from matrix.model.overrides import Overrides
 from matrix.model.records import Cancels, Eligibility, Summary, TaskRange
-from matrix.model.requests import Get, GetSpec, PollSummary, SpecAndCancels
+from matrix.model.requests import Get, PollSummary, SpecAndCancels
 from matrix.model.settings import NodeSettings
 from matrix.model.states import NoLane, StateCode
 from matrix.node.events import EventLog
@@ -30,6 +30,7 @@ from matrix.node.queues.inputs import Inputs
 from matrix.node.queues.placement import place
 from matrix.node.queues.ranges import RangeQueue, is_placed, position
 from matrix.node.queues.run_queue import QueueState, RunQueue, Standing
+from matrix.node.queues.specs import SpecFetcher
 from matrix.peers import Peers
 
 QUEUES_CONSIDERED = 256
@@ -48,12 +49,14 @@ class RunQueues:
         peers: Peers,
         events: EventLog,
         settings: NodeSettings,
+        specs: SpecFetcher,
         complete: CompleteQueue,
         standings: Mapping[int, Standing],
     ) -> None:
         self._peers = peers
         self._events = events
         self._capacity, self._cpu_model = settings.capacity, settings.cpu_model
+        self._specs = specs
         self._complete = complete
         self._standings = standings
         self._jobs: dict[int, dict[int, RunQueue]] = {}
@@ -117,8 +120,7 @@ class RunQueues:
             if (queue := queues.get(spec_id)) is None:
                 queue = queues[spec_id] = RunQueue(job, spec_id, self._standings)
                 self.fetching += 1
-                on_spec = partial(self._on_spec, queue)
-                self._peers.call(self._peers.home_of(job), GetSpec(job, spec_id), on_spec)
+                self._specs.fetch(job, spec_id, partial(self._on_spec, queue))
             elif queue.state is QueueState.EMPTY:
                 self._admit(queue)
             if inputs is not None:

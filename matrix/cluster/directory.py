@@ -207,6 +207,8 @@ def _discard(path: Path) -> None:
 
 
 def _delete(path: Path) -> None:
+    import shutil
+
     try:
         path.unlink()
     except IsADirectoryError:

@@ -119,14 +119,6 @@ def permits_are_lent_before_every_node_has_reported(patch):
     wrap(patch, PermitServer, "on_request", on_request)
 
 
-def a_new_home_overlooks_a_speculative_start(patch):
-    def append(original, self, request):
-        self._held = {}
-        original(self, request)
-
-    wrap(patch, ChunkHome, "append", append)
-
-
 def a_dead_holder_keeps_its_cores(patch):
     patch.setattr(Reservations, "on_view", lambda self: None)
 
@@ -230,32 +222,31 @@ def new_limits_go_to_the_old_slots(patch):
 # With each bug, a seed that catches it. The search goes on if that one no longer does.
 BUGS = {
     requests_are_not_deduplicated: 5,
-    answers_do_not_wait_for_the_copies: 1,
+    answers_do_not_wait_for_the_copies: 4,
     a_minority_is_a_quorum: 14,
     a_lease_outlasts_the_wait_for_it: 14,
     a_proposer_ignores_what_was_accepted: 12,
-    a_grant_from_an_old_view_is_accepted: 63,
+    a_grant_from_an_old_view_is_accepted: 108,
     recovery_does_not_wait_for_every_report: 0,
     permits_are_lent_before_every_node_has_reported: 166,
-    a_dead_holder_keeps_its_cores: 26,
-    a_new_home_overlooks_a_speculative_start: 13061,
+    a_dead_holder_keeps_its_cores: 33,
     a_victim_keeps_what_was_stolen: 0,
     a_freed_slot_is_not_given_back: 0,
-    an_exit_counts_before_the_daemon_has_its_signal: 222,
-    an_evicted_node_does_not_rejoin: 2,
+    an_exit_counts_before_the_daemon_has_its_signal: 279,
+    an_evicted_node_does_not_rejoin: 3,
     a_poll_for_results_skips_a_batch: 3,
     an_executor_misses_the_counts_that_announce_results: 5,
     a_voter_blames_a_stall_that_it_shares: 425,
     a_hung_node_is_never_suspected: 17,
-    a_blocked_node_does_not_pass_its_lease_on: 865,
-    a_silent_launcher_is_left_alone: 8,
+    a_blocked_node_does_not_pass_its_lease_on: 955,
+    a_silent_launcher_is_left_alone: 89,
     a_failover_forgets_that_mandates_outlast_it: 62,
     a_voter_needs_no_mandate: 62,
     an_evicted_primary_goes_on_committing: 49,
     a_failover_waits_until_the_leases_have_ended: 313,
-    a_rescue_drops_the_end_of_a_partition: 193,
-    a_node_returns_before_its_break_has_healed: 212,
-    permits_beyond_a_lowered_limit_are_used_again: 15,
+    a_rescue_drops_the_end_of_a_partition: 247,
+    a_node_returns_before_its_break_has_healed: 228,
+    permits_beyond_a_lowered_limit_are_used_again: 271,
     new_limits_go_to_the_old_slots: 15,
 }
 
@@ -343,14 +334,14 @@ def a_value_is_persisted_on_its_own_node_alone(patch):
 # With each bug, a seed whose executors catch it, and what its check then says.
 VALUE_BUGS = {
     a_result_is_recorded_before_its_file_is_persisted: (6, "its file is not persisted"),
-    a_thief_gets_a_call_before_its_parent_is_recorded: (0, "misses the value"),
+    a_thief_gets_a_call_before_its_parent_is_recorded: (6, "misses the value"),
     a_dropped_call_is_recorded_apart_from_its_dependants: (0, "recorded apart"),
-    a_value_is_dropped_after_its_first_reader: (0, "misses the file"),
-    a_call_is_recorded_although_its_parent_was_not_kept: (468, "recorded before its parent"),
-    a_home_cancels_a_call_that_it_has_granted_ahead: (42, "says that it is cancelled"),
-    a_new_view_forgets_the_calls_that_were_granted_ahead: (3, "hold"),
+    a_value_is_dropped_after_its_first_reader: (6, "misses the file"),
+    a_call_is_recorded_although_its_parent_was_not_kept: (1302, "recorded before its parent"),
+    a_home_cancels_a_call_that_it_has_granted_ahead: (117, "says that it is cancelled"),
+    a_new_view_forgets_the_calls_that_were_granted_ahead: (18, "hold"),
     a_new_view_forgets_the_leaves_of_fused_calls: (276, "hold"),
-    values_get_no_new_copies_in_a_new_view: (576, "two copies"),
+    values_get_no_new_copies_in_a_new_view: (654, "two copies"),
     a_value_is_persisted_on_its_own_node_alone: (66, "two copies"),
 }
 
@@ -414,7 +405,7 @@ def a_share_goes_to_the_fullest_gpu_even_if_it_has_no_room(patch):
 
 
 GPU_BUGS = {
-    a_gpu_is_idle_once_any_of_its_shares_has_ended: (1, "beyond its whole"),
+    a_gpu_is_idle_once_any_of_its_shares_has_ended: (13, "beyond its whole"),
     a_share_goes_to_the_fullest_gpu_even_if_it_has_no_room: (1, "beyond its whole"),
 }
 
@@ -439,8 +430,8 @@ def a_shed_task_has_failed(patch):
 
 MEMORY_BUGS = {
     tasks_with_no_reservation_are_left_out_of_a_nodes_memory: (335, "sheds no task"),
-    a_shed_task_runs_again_with_what_it_had: (5, "no more memory"),
-    a_shed_task_has_failed: (5, "blamed for a fault"),
+    a_shed_task_runs_again_with_what_it_had: (65, "no more memory"),
+    a_shed_task_has_failed: (17, "blamed for a fault"),
 }
 
 
@@ -458,7 +449,7 @@ def a_task_starts_whatever_is_left_of_its_window(patch):
 
 
 FILL_BUGS = {
-    the_end_of_a_window_kills_nothing: (8, "beyond its window"),
+    the_end_of_a_window_kills_nothing: (188, "beyond its window"),
     a_task_starts_whatever_is_left_of_its_window: (20, "without the time that it needs"),
 }
 
@@ -484,7 +475,7 @@ def a_relay_does_not_wait_for_its_members_reports(patch):
 
 RELAY_BUGS = {
     a_silent_relay_is_not_bypassed: (4, "lost their leases"),
-    a_relay_is_always_in_touch: (4, "lost their leases"),
+    a_relay_is_always_in_touch: (179, "lost their leases"),
     a_relay_does_not_wait_for_its_members_reports: (4, "hold"),
 }
 

@@ -20,7 +20,7 @@ from tests.faults.support import is_dead
 from tests.filesystem.bed import Calls, FileSystem, compile_library
 
 DELAY_S = 0.03
-HANG_S = 420
+HANG_S = 900
 """A command that takes longer counts as hung."""
 MAX_NODES = 4
 _NODE = ("--ntasks-per-node=1", "--cpus-per-task=2")

@@ -14,7 +14,7 @@ from bench.soak.bed import Bed, Command, allocation_of, role_of
 
 MB = 1e6
 ALLOWED = {
-    "heap, MB": 4,
+    "heap, MB": 6,
     "descriptors": 8,
     "threads": 4,
     "values, MB": 20,
@@ -24,7 +24,8 @@ ALLOWED = {
 }
 """How much the lowest sample may rise from the second quarter of the time to the last.
 
-Work comes and goes, and a leak raises the floor.
+Work comes and goes, and a leak raises the floor. The heap must have room for the first filling of
+LevelDB's write buffer, which has 4 MiB.
 """
 LASTING = ("daemon", "launcher", "matrix work", "client", "client's daemon")
 

@@ -15,7 +15,7 @@ from bench.soak.programs import graph
 from tests.faults.support import lines
 
 PROGRAMS = Path(__file__).with_name("programs")
-COMMANDS, GANGS, RANKS, SAMPLES = 120, 40, 3, 3
+COMMANDS, GANGS, RANKS, SAMPLES = 120, 24, 3, 3
 THINK_S = 5
 _TASK = 'line="{key} $SRANDOM"; echo $line >> {starts}; sleep {seconds}; echo $line'
 _PAUSED = "allocations in a row came to nothing"

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from matrix.client import access
 from matrix.client.query.jobs import find_job
-from matrix.client.query.reader import JobReader, Table
+from matrix.client.query.reader import Forgotten, JobReader, Table
 from matrix.client.session import Session
 from matrix.cluster.diagnosis import Stopped
 from matrix.cluster.directory import Directory
@@ -43,10 +43,19 @@ def open_table(directory: Directory) -> Iterator[Table]:
 
 
 def read_table(directory: Directory, read: Callable[[Table], T]) -> T:
-    """Reads again if the cluster stops meanwhile, as it does whenever its last allocation ends."""
+    """Reads again if the cluster stops meanwhile, as it does whenever its last allocation ends.
+
+    It also does if a job is forgotten meanwhile, which must not fail a listing of the others.
+    """
+    forgotten: set[int] = set()
     while True:
-        with suppress(Stopped), open_table(directory) as table:
-            return read(table)
+        try:
+            with suppress(Stopped), open_table(directory) as table:
+                return read(table)
+        except Forgotten as error:
+            if error.job in forgotten:
+                raise
+            forgotten.add(error.job)
 
 
 def current_summary(table: Table, reader: JobReader) -> Summary:

@@ -82,6 +82,17 @@ def read_job(table: Table, job: int) -> "JobReader | None":
     return None if stored is None else JobReader(table, msgpack.decode(stored, type=Job))
 
 
+class Forgotten(InputError):
+    """Part of a job has gone since its record was read."""
+
+    def __init__(self, job: int) -> None:
+        super().__init__(job)
+        self.job = job
+
+    def __str__(self) -> str:
+        return f"job {self.job} has been forgotten"
+
+
 class JobReader:
     def __init__(self, table: Table, job: Job) -> None:
         self._table = table
@@ -304,7 +315,7 @@ class JobReader:
 
     def _load(self, chunk: int, key: bytes, type_: type[T]) -> T:
         if (found := self._find(chunk, key, type_)) is None:
-            raise InputError(f"job {self.id} has been forgotten")
+            raise Forgotten(self.id)
         return found
 
     def _find(self, chunk: int, key: bytes, type_: type[T]) -> T | None:

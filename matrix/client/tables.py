@@ -43,6 +43,14 @@ def open_table(directory: Directory) -> Iterator[Table]:
 
 
 def read_table(directory: Directory, read: Callable[[Table], T]) -> T:
+    def open_and_read() -> T:
+        with open_table(directory) as table:
+            return read(table)
+
+    return read_until_whole(open_and_read)
+
+
+def read_until_whole(read: Callable[[], T]) -> T:
     """Reads again if the cluster stops meanwhile, as it does whenever its last allocation ends.
 
     It also does if a job is forgotten meanwhile, which must not fail a listing of the others.
@@ -50,8 +58,8 @@ def read_table(directory: Directory, read: Callable[[Table], T]) -> T:
     forgotten: set[int] = set()
     while True:
         try:
-            with suppress(Stopped), open_table(directory) as table:
-                return read(table)
+            with suppress(Stopped):
+                return read()
         except Forgotten as error:
             if error.job in forgotten:
                 raise

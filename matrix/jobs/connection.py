@@ -18,8 +18,7 @@ from matrix.client.query.reader import JobReader, Table
 from matrix.client.queue.agent import writing
 from matrix.client.queue.submitting import mention_queued, submitting
 from matrix.client.session import Session
-from matrix.client.tables import open_table
-from matrix.cluster.diagnosis import Stopped
+from matrix.client.tables import open_table, read_until_whole
 from matrix.cluster.directory import Directory
 from matrix.daemon.epoch import Epoch
 from matrix.model.errors import ClusterError, InputError
@@ -97,10 +96,11 @@ class KeptTable:
         self._checked_at = 0.0
 
     def read(self, read: Callable[[Table], T]) -> T:
-        """Reads again if the cluster stops meanwhile."""
-        while True:
-            with suppress(Stopped), self._turn() as kept:
+        def read_once() -> T:
+            with self._turn() as kept:
                 return read(kept._table or kept._open_to_read())
+
+        return read_until_whole(read_once)
 
     def submit(self, submit: Callable[[Session, History], JobReader], *, queue: bool) -> int:
         with self._turn() as kept:

@@ -18,6 +18,7 @@ PROGRAMS = Path(__file__).with_name("programs")
 COMMANDS, GANGS, RANKS, SAMPLES = 120, 24, 3, 3
 THINK_S = 5
 _TASK = 'line="{key} $SRANDOM"; echo $line >> {starts}; sleep {seconds}; echo $line'
+_STOPPED = "has stopped. Finished work is kept"
 _PAUSED = "allocations in a row came to nothing"
 
 
@@ -60,13 +61,15 @@ class User:
         self.counts["results"] += len(keys)
 
     def forget(self, name: str) -> None:
-        """Every job of that name. A killed program's job takes a moment to be cancelled."""
+        """Every job of that name. If the last allocation ends under it, it must be repeated."""
         while jobs := self._jobs_named(name):
             listed = ",".join(str(job["job"]) for job in jobs)
             for verb in ("cancel", "forget")[len(jobs) == 1 :]:
                 command = Command(self.bed, f"{self.name}.{verb}", ("-m", "matrix", verb, listed))
-                if command.wait() and not self._faults.excuses(command):
-                    raise command.failure()
+                if command.wait():
+                    if not (self._faults.excuses(command) or _STOPPED in command.said):
+                        raise command.failure()
+                    self.counts["commands repeated"] += 1
 
     def _jobs_named(self, name: str) -> list[dict]:
         jobs = map(json.loads, self.matrix("status", "--json")[-1].splitlines())

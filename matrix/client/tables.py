@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from matrix.client import access
 from matrix.client.query.jobs import find_job
-from matrix.client.query.reader import JobReader, Table
+from matrix.client.query.reader import Forgotten, JobReader, Table
 from matrix.client.session import Session
 from matrix.cluster.diagnosis import Stopped
 from matrix.cluster.directory import Directory
@@ -44,10 +44,27 @@ def open_table(directory: Directory) -> Iterator[Table]:
 
 
 def read_table(directory: Directory, read: Callable[[Table], T]) -> T:
-    """Reads again if the cluster stops meanwhile, as it does whenever its last allocation ends."""
-    while True:
-        with suppress(Stopped), open_table(directory) as table:
+    def open_and_read() -> T:
+        with open_table(directory) as table:
             return read(table)
+
+    return read_until_whole(open_and_read)
+
+
+def read_until_whole(read: Callable[[], T]) -> T:
+    """Reads again if the cluster stops meanwhile, as it does whenever its last allocation ends.
+
+    It also does if a job is forgotten meanwhile, which must not fail a listing of the others.
+    """
+    forgotten: set[int] = set()
+    while True:
+        try:
+            with suppress(Stopped):
+                return read()
+        except Forgotten as error:
+            if error.job in forgotten:
+                raise
+            forgotten.add(error.job)
 
 
 def current_summary(table: Table, reader: JobReader) -> Summary:

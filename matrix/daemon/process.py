@@ -20,8 +20,6 @@ from matrix.model.settings import NodeSettings
 from novht import StoreError
 from zht.view import Member, View
 
-_YOUNG_OBJECTS = 20_000
-"""A chunk's worth of objects comes and goes together, and is not worth a collection."""
 _LOG_FORMAT = "%(asctime)s matrix: %(message)s"
 
 
@@ -52,7 +50,6 @@ def serve(epoch: Epoch, name: str, settings: NodeSettings, meet: Callable[[Membe
             daemon.close()
             raise
         gc.freeze()
-        gc.set_threshold(_YOUNG_OBJECTS)
         await daemon.run(view)
 
     logging.basicConfig(format=_LOG_FORMAT)

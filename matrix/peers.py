@@ -127,8 +127,6 @@ class Peers:
         """The nodes that this one steals from."""
         self.coordinator = next(iter(self.view.voters))
         """The node that gathers what every node would otherwise tell every other."""
-        self.idle_registry = next(reversed(self.view.voters))
-        """The node that knows which nodes are idle, in a cluster that is large."""
         self.is_large = len(self.capacities) > SMALL
 
     def on_prospects(self, prospects: tuple[Prospect, ...]) -> None:

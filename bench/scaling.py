@@ -9,6 +9,9 @@ from collections.abc import Callable
 from matrix.formats.chunking import chunk_indexes
 from matrix.model.command import Command
 from matrix.model.job import JobSpec
+from matrix.model.overrides import Change
+from matrix.model.requests import Override, PollOverrides
+from matrix.simulation.fabric.client import Script, SimulatedClient
 from matrix.simulation.fabric.fault_free import MEASURED_START, FaultFreeRun
 from zht.messages import Message, Origin
 
@@ -126,12 +129,33 @@ def loss(nodes: int) -> None:
     check_evictions(run, dead)
 
 
+def hold(nodes: int) -> None:
+    """Every node must hear of it, and answer the job's home, to which few have a connection."""
+    run = started(nodes, lambda _: 1000.0)
+    run.submit([SPEC], list(chunk_indexes([range(1)])))
+    run.world.run(3)
+    client, began = SimulatedClient(run.fabric, "holder"), run.world.now
+    home = run.fabric.hosts[run.fabric.view.copies[client.home_of(1)][0]]
+
+    def script() -> Script[None]:
+        yield from client.ask(client.home_of(1), Override(1, Change(is_held=True)))
+        while not (yield from client.ask(client.home_of(1), PollOverrides(1))):
+            pass
+
+    client.run(script())
+    run.world.run_while(lambda: client.scripts and home.has_lease)
+    if not home.has_lease:
+        raise RuntimeError("the job's home lost its lease")
+    check_evictions(run, [])
+    show("until every node has confirmed a hold", f"{run.world.now - began:.1f} s")
+
+
 if __name__ == "__main__":
     gc.disable()  # Going through the objects of thousands of nodes would take most of the time.
     for size in map(int, sys.argv[1:] or SIZES):
         print(f"{size} nodes of {CORES} cores, simulated")
         began = time.process_time()
-        for part in (work, loss):
+        for part in (work, loss, hold):
             part(size)
             gc.collect()
         show("the simulation took", f"{time.process_time() - began:.0f} s of CPU")

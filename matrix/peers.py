@@ -26,6 +26,9 @@ A = TypeVar("A")
 SMALL = 32
 """Up to this many nodes, each can afford to deal with all the others."""
 
+BROADCAST_NODES, BROADCAST_S = 256, 0.5
+"""A broadcast reaches so many nodes in so much time. All at once, it could cost a lease."""
+
 
 @lru_cache(maxsize=1 << 14)  # Under a policy, members come and go without end.
 def settings_of(member: Member) -> NodeSettings:
@@ -107,10 +110,15 @@ class Peers:
         self.has_keeper = cluster.keeper is not None
         self._host_names: dict[str, str] = {}
         self._cpu_models: dict[str, str] = {}
+        self._broadcaster = self.clock.timer(self._go_on_broadcasting)
         self.on_view()
 
     def on_view(self) -> None:
         self.view = self._replica.view
+        self._broadcasts: list[tuple[PeerMessage, int]] = []
+        """Each with the value of `_reached` at which all have it. A new view voids them."""
+        self._reached = 0
+        """How far the broadcasts have come, going round and round the members."""
         # The names of departed members stay: a multi-node task may end after one of its nodes left.
         self._host_names.update((m.name, host_name(m)) for m in self.view.members)
         self._cpu_models.update((m.name, settings_of(m).cpu_model) for m in self.view.members)
@@ -182,8 +190,25 @@ class Peers:
             self._replica.links.send(name, body, lasting=message.delivery == "lasting")
 
     def broadcast(self, message: "PeerMessage") -> None:
-        for name in self.view.by_name:
-            self.send(name, message)
+        """In a large cluster it takes seconds, and a `send` may overtake it. No broadcast does."""
+        members = self.view.members
+        if len(members) <= BROADCAST_NODES or message.delivery == "lasting":  # That is a stop.
+            for member in members:
+                self.send(member.name, message)
+        else:
+            self._broadcasts.append((message, self._reached + len(members)))
+            if not self._broadcaster.is_set:
+                self._go_on_broadcasting()
+
+    def _go_on_broadcasting(self) -> None:
+        members, start = self.view.members, self._reached
+        self._reached += BROADCAST_NODES
+        for message, end in self._broadcasts:
+            for at in range(start, min(self._reached, end)):
+                self.send(members[at % len(members)].name, message)
+        if self._broadcasts:
+            self._broadcaster.set(BROADCAST_S)
+        self._broadcasts = [one for one in self._broadcasts if one[1] > self._reached]
 
     def call(self, partition: int, request: Request[A], then: Callable[[A], None]) -> None:
         """The request is resent until it is answered, or until this node is evicted."""

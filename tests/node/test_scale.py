@@ -1,12 +1,14 @@
 """What keeps a large cluster's traffic in proportion, on clusters just large enough to show it."""
 
 from collections import Counter, defaultdict
+from functools import partial
 
 import pytest
 from msgspec import msgpack
 
-from matrix.model.peer_messages import AnyPeerMessage, HeldTasksSent, WorkNotice
-from matrix.model.requests import SERVICE, GetSpec, HomeRequest
+from matrix import peers as peers_module
+from matrix.model.peer_messages import AnyPeerMessage, HeldTasksSent, Retried, WorkNotice
+from matrix.model.requests import SERVICE, Cancel, GetSpec, HomeRequest
 from matrix.model.resources import Amount
 from matrix.model.settings import ClusterSettings, NodeSettings
 from matrix.node.stealing import idle_registry
@@ -158,3 +160,33 @@ def test_in_a_start_with_costs_no_member_begins_before_its_relay_and_none_is_evi
     assert {host.name for host in fabric.up} == first
     world.run(8)
     assert fabric.is_calm and fabric.view.number == 1
+
+
+def test_broadcasts_reach_a_few_nodes_at_a_time_and_each_node_once_in_order(simulated, monkeypatch):
+    monkeypatch.setattr(peers_module, "BROADCAST_NODES", 2)
+    cluster = simulated(*[1] * 5)
+    host, heard, at = cluster.fabric.hosts["n0"], defaultdict(list), defaultdict(set)
+
+    def send(name, message):
+        if isinstance(message, Retried):
+            heard[name].append(message.job)
+            at[cluster.world.now].add(name)
+
+    host.node.peers.send = send
+    for job in (1, 2, 3):
+        host.shell.event(partial(host.node.peers.broadcast, Retried(job)))
+        cluster.world.run(0.4)
+    cluster.world.run(2)
+    assert heard == {name: [1, 2, 3] for name in cluster.fabric.hosts}
+    assert max(map(len, at.values())) == 2
+
+
+def test_a_cancel_that_a_new_view_cuts_short_still_reaches_every_node(simulated, monkeypatch):
+    monkeypatch.setattr(peers_module, "BROADCAST_NODES", 1)
+    cluster = simulated(*[1] * 5)
+    job = cluster.submit(5, 1000)
+    cluster.world.run(2)
+    cluster.do(cluster.client.ask(cluster.client.home_of(job), Cancel(job)))
+    cluster.add_pilot("late", 1)
+    assert cluster.checker.running
+    assert cluster.finish(job, within_s=10).cancelled == 5

@@ -3,6 +3,7 @@
 import subprocess
 from ast import literal_eval
 from collections import Counter
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -171,7 +172,8 @@ def test_a_node_that_was_evicted_gives_up_what_was_dropped_meanwhile(hosts, star
     run("del made", "0")
     until(lambda: not copies(hosts.hosts[:2]))
     for process in paused:
-        process.resume()
+        with suppress(psutil.NoSuchProcess):  # Its launcher has woken with no lease, and killed it.
+            process.resume()
     until(lambda: not copies(hosts.hosts), "the node that rejoins to hear of the removals")
 
 

@@ -113,7 +113,7 @@ class Bed:
     def check(self):
         pass
 
-    def get(self, partition, key):
+    def refresh_view(self):
         pass
 
 

@@ -17,6 +17,7 @@ from msgspec import Struct, inspect
 from msgspec.structs import replace
 
 import matrix.model
+from matrix.daemon.epoch import Epoch
 from tests.released.samples import VIEW
 from zht.view import View
 
@@ -146,7 +147,7 @@ def records_in(modules):
         for module in modules
         for thing in vars(import_module(module)).values()
         if isinstance(thing, type) and issubclass(thing, Struct) and thing.__module__ == module
-        if not thing.__subclasses__()
+        if not thing.__subclasses__() and thing is not Epoch  # That is a folder, and no record.
     ]
     found = {}
     while waiting:

@@ -20,6 +20,13 @@ THINK_S = 5
 _TASK = 'line="{key} $SRANDOM"; echo $line >> {starts}; sleep {seconds}; echo $line'
 _STOPPED = "has stopped. Finished work is kept"
 _PAUSED = "allocations in a row came to nothing"
+_POISON = "its node or launcher died under it, repeatedly"
+
+
+def _has_only_poison(said: str) -> bool:
+    """Faults this dense may strike one task twice. It then fails, and `run` says to resume."""
+    failures = [line for line in said.splitlines() if line.startswith("  task")]
+    return bool(failures) and all(_POISON in line for line in failures)
 
 
 class User:
@@ -49,7 +56,9 @@ class User:
             printed.append(command.printed)
             if not status:
                 return printed
-            if not (self._faults.excuses(command) or _PAUSED in command.said):
+            if _has_only_poison(command.said):
+                self.counts["jobs resumed after a task lost its nodes twice"] += 1
+            elif not (self._faults.excuses(command) or _PAUSED in command.said):
                 raise command.failure()
             self.counts["commands repeated"] += 1
 

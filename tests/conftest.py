@@ -10,7 +10,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-pytest.register_assert_rewrite("tests.faults.support")
+pytest.register_assert_rewrite("tests.faults.support", "tests.home.harness")
 
 PATIENCE_S = 90
 

@@ -1,8 +1,6 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.home.harness")
-
-from tests.home.harness import Home  # noqa: E402 - its asserts must be rewritten
+from tests.home.harness import Home
 
 
 @pytest.fixture

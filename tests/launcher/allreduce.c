@@ -13,6 +13,8 @@ int main(int argc, char **argv) {
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &size);
+    /* A rank that is still in MPI_Init would notice that another has left, and abort first. */
+    MPI_Barrier(MPI_COMM_WORLD);
     if (argc > 1 && rank == size - 1) {
         if (strcmp(argv[1], "abort") == 0) MPI_Abort(MPI_COMM_WORLD, 7);
         if (strcmp(argv[1], "desert") == 0) return 0;

@@ -62,5 +62,7 @@ def bind(router: Socket, host: str, port: int) -> str:
     try:
         router.bind(f"tcp://{host}:{port}")
     except zmq.ZMQError as error:
-        raise OSError(error.errno, f"cannot listen on {host}:{port}: {error.strerror}") from error
+        where = f"{host}:{port}" if port else host
+        cause = zmq.strerror(error.errno or 0)
+        raise OSError(error.errno, f"cannot listen on {where}: {cause}") from error
     return router.get_string(zmq.LAST_ENDPOINT)

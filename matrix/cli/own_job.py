@@ -27,7 +27,7 @@ Announce = Callable[[JobReader, ResumeResult], None]
 """Is called once the job is stored, and Ctrl-C would cancel it."""
 
 
-class OwnJob(NamedTuple):
+class FollowedJob(NamedTuple):
     source: "Session | QueueWatch"
     reader: JobReader
     resumed: ResumeResult
@@ -50,7 +50,7 @@ def in_cluster(
     local_nodes: int | None,
     cores: int | None,
     no_pin: bool,
-) -> Iterator[OwnJob]:
+) -> Iterator[FollowedJob]:
     """In the one that is up, or else in a temporary one of this shape."""
     with connect_or_start(directory, local_nodes, cores, no_pin) as (session, paused):
         began = time.monotonic()
@@ -62,11 +62,11 @@ def in_cluster(
             mention_paused([job for job in paused if job not in resumed.superseded])
             if session.pilot is None:
                 mention_temporary(session, reader.id, say)
-            yield OwnJob(session, reader, resumed, began, while_running)
+            yield FollowedJob(session, reader, resumed, began, while_running)
 
 
 @contextmanager
-def in_queue(directory: Directory, submit: Submit, announce: Announce) -> Iterator[OwnJob]:
+def in_queue(directory: Directory, submit: Submit, announce: Announce) -> Iterator[FollowedJob]:
     """For the allocations of the directory's policies."""
     from matrix.client.queue.agent import writing
     from matrix.client.queue.watch import QueueWatch
@@ -78,4 +78,4 @@ def in_queue(directory: Directory, submit: Submit, announce: Announce) -> Iterat
             while_running.enter_context(cancel_on_interrupt(partial(writing, directory), submitted))
             announce(submitted, resumed)
         with QueueWatch(directory, owns=submitted.id) as watch:
-            yield OwnJob(watch, JobReader(watch, submitted.job), resumed, began, while_running)
+            yield FollowedJob(watch, JobReader(watch, submitted.job), resumed, began, while_running)

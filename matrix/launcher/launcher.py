@@ -28,12 +28,12 @@ from matrix.model.launcher_messages import (
     SLOTS_PER_LAUNCHER,
     Define,
     Feed,
+    FromPiece,
     Gauge,
     Kill,
     LauncherOrder,
     Lease,
     ReadExcerpts,
-    Relayed,
     Retire,
     Shed,
     Stamp,
@@ -148,10 +148,10 @@ class Launcher:
                 self._reporter.mark_urgent()
             case Kill(attempts, at_once):
                 self._kill(set(attempts), at_once)
-            case Relayed(attempt, piece, data):
+            case FromPiece(attempt, piece, data):
                 # The piece may have ended while this was on its way.
                 if (execution := self._supervisor.executions.get(attempt)) and execution.mode:
-                    execution.mode.on_relay(piece, data)
+                    execution.mode.on_forwarded(piece, data)
             case Stamp():
                 self._file_checks.stamp(order)
             case ReadExcerpts():

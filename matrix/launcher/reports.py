@@ -63,8 +63,8 @@ class Reporter:
         self._report.retired.append(job)
         self._urgent = True
 
-    def relay(self, attempt: int, piece: int, data: bytes) -> None:
-        self._report.relays.append((attempt, piece, data))
+    def forward(self, attempt: int, piece: int, data: bytes) -> None:
+        self._report.to_forward.append((attempt, piece, data))
         self._urgent = True
 
     def stamped(self, order: Stamp, stamps: list[int]) -> None:

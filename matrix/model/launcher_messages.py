@@ -133,7 +133,7 @@ class Kill(Struct, frozen=True, array_like=True, tag="kill"):
     """SIGKILL now, even during the grace of an earlier Kill."""
 
 
-class Relayed(Struct, frozen=True, array_like=True, tag="relayed"):
+class FromPiece(Struct, frozen=True, array_like=True, tag="relayed"):
     """Bytes from the launcher of another piece: in order, and never before the attempt's Feed."""
 
     attempt: int
@@ -190,7 +190,17 @@ class Shed(Struct, frozen=True, array_like=True, tag="shed"):
 
 
 LauncherOrder = (
-    Define | Undefine | Feed | Kill | Relayed | Lease | Stamp | ReadExcerpts | Retire | Gauge | Shed
+    Define
+    | Undefine
+    | Feed
+    | Kill
+    | FromPiece
+    | Lease
+    | Stamp
+    | ReadExcerpts
+    | Retire
+    | Gauge
+    | Shed
 )
 
 
@@ -258,7 +268,7 @@ class Report(Struct, array_like=True):
     freed: list[int] = []
     starved: bool = False
     """A start failed for want of descriptors, processes or memory: feed less for a while."""
-    relays: list[tuple[int, int, bytes]] = []
+    to_forward: list[tuple[int, int, bytes]] = []
     """Each is an attempt, another of its pieces, and bytes for that piece. Read before `ended`."""
     waiting: FileWait | None = None
     """The launcher's longest wait at this moment, if that has lasted a second."""

@@ -364,7 +364,7 @@ class AbortPiece(GangMessage, frozen=True, tag="Abort"):
     pass
 
 
-class Relay(GangMessage, frozen=True, tag="Relay"):
+class PieceToPiece(GangMessage, frozen=True, tag="Relay"):
     """Bytes between two pieces' launchers. They go through the holder, behind its StartPiece."""
 
     source: Count
@@ -414,7 +414,7 @@ AnyPeerMessage = (
     | PermitGrant
     | PermitRecall
     | Retried
-    | Relay
+    | PieceToPiece
     | ToHolder
     | FromHolder
 )

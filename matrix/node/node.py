@@ -322,9 +322,9 @@ class Node:
                 self._on_grant(sender, message)
             case p.Offer() | p.ClaimReady() | p.PieceStarted() | p.PieceEnded():
                 self._gangs.on_message(sender, message)
-            case p.Relay(to_holder=True):
+            case p.PieceToPiece(to_holder=True):
                 self._gangs.on_message(sender, message)
-            case p.Reserve() | p.Unreserve() | p.StartPiece() | p.AbortPiece() | p.Relay():
+            case p.Reserve() | p.Unreserve() | p.StartPiece() | p.AbortPiece() | p.PieceToPiece():
                 self.reservations.on_message(sender, message)
             case p.WatchChunk():
                 self._homes.on_watch(sender, message)

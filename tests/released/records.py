@@ -29,7 +29,7 @@ MODULES = {
         "matrix.daemon.values.messages",
         "matrix.futures.wire",
         "matrix.launcher.mpi.call_protocol",
-        "matrix.launcher.mpi.relays",
+        "matrix.launcher.mpi.piece_messages",
         "matrix.launcher.workers.protocol",
         "matrix.planning.sample",
         "zht.membership.paxos",

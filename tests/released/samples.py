@@ -6,7 +6,7 @@ Fields are given by keyword and differ from each other, so two that change place
 from matrix.daemon.epoch import PrivatePart
 from matrix.daemon.heartbeat import Heartbeat
 from matrix.futures import wire
-from matrix.launcher.mpi import relays
+from matrix.launcher.mpi import piece_messages
 from matrix.model import job, launcher_messages, pattern, records, settings
 from matrix.model import node_requests as n
 from matrix.model import peer_messages as p
@@ -307,7 +307,7 @@ IN_MESSAGEPACK = {
     "parcels.Vacant": p.ClaimReady(gang=1),
     "parcels.Start": p.StartPiece(gang=1, attempt=ATTEMPT, spec=JOB_SPEC),
     "parcels.Abort": p.AbortPiece(gang=1),
-    "parcels.Relay": p.Relay(gang=1, source=2, target=3, data=b"d", to_holder=True),
+    "parcels.Relay": p.PieceToPiece(gang=1, source=2, target=3, data=b"d", to_holder=True),
     "parcels.PieceEnded": p.PieceEnded(
         gang=1, piece=2, ending="lost", outcome=OUTCOME, pressure="wanted"
     ),
@@ -369,13 +369,15 @@ IN_MESSAGEPACK = {
     "requests.Stop": n.Stop(),
     "requests.Drain": n.Drain(),
     "requests.Compact": n.Compact(),
-    "relays.Opened": relays.Opened(),
-    "relays.Puts": relays.Puts(pairs={b"a": b"b"}),
-    "relays.Barrier": relays.Barrier(),
-    "relays.Gone": relays.Gone(rank=1),
-    "relays.Execute": relays.Execute(call=1, script=b"b", directory=b"c", variables={b"d": b"e"}),
-    "relays.Executed": relays.Executed(call=1, exit_code=2, remark=b"c"),
-    "relays.Succeeded": relays.Succeeded(),
+    "relays.Opened": piece_messages.Opened(),
+    "relays.Puts": piece_messages.Puts(pairs={b"a": b"b"}),
+    "relays.Barrier": piece_messages.Barrier(),
+    "relays.Gone": piece_messages.Gone(rank=1),
+    "relays.Execute": piece_messages.Execute(
+        call=1, script=b"b", directory=b"c", variables={b"d": b"e"}
+    ),
+    "relays.Executed": piece_messages.Executed(call=1, exit_code=2, remark=b"c"),
+    "relays.Succeeded": piece_messages.Succeeded(),
     "wire.Stored": STORED,
     "wire.Joined": wire.Joined(parts=[STORED]),
     "wire.Shell": SHELL,

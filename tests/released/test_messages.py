@@ -19,7 +19,7 @@ import pytest
 from matrix.daemon.epoch import FORMAT
 from matrix.daemon.values.messages import ValueAnswer, ValueRequest
 from matrix.futures.wire import Reference
-from matrix.launcher.mpi.relays import Relay
+from matrix.launcher.mpi.piece_messages import PieceMessage
 from matrix.model.events import Event
 from matrix.model.node_requests import NodeRequest
 from matrix.model.peer_messages import AnyPeerMessage
@@ -44,7 +44,7 @@ ENCODINGS = {
     "msgpack": (IN_MESSAGEPACK, msgspec.msgpack, unpack),
     "json": (IN_JSON, msgspec.json, json.loads),
 }
-UNIONS = (Message, AnyPeerMessage, HomeRequest, NodeRequest, Relay, Event, Reference)
+UNIONS = (Message, AnyPeerMessage, HomeRequest, NodeRequest, PieceMessage, Event, Reference)
 UNION_OF = {one: union for union in (*UNIONS, ValueRequest, ValueAnswer) for one in get_args(union)}
 each_sample = pytest.mark.parametrize(
     ("encoding", "name"), [key for key in RELEASED if key[0] in ENCODINGS]

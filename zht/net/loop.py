@@ -21,7 +21,7 @@ class Cancellable(Protocol):
     def cancel(self) -> None: ...
 
 
-class Loop(Protocol):
+class EventLoop(Protocol):
     """A part of asyncio's interface."""
 
     def call_soon(self, callback: Callable[..., object], /, *args: Any) -> object: ...

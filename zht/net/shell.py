@@ -9,7 +9,7 @@ from zht.effects import Output, Received, StateMachine
 from zht.keys import Key
 from zht.messages import CLIENT_INCARNATION, Message, Origin
 from zht.net import wire
-from zht.net.loop import Cancellable, Loop
+from zht.net.loop import Cancellable, EventLoop
 from zht.net.transport import Transport, is_address
 from zht.view import View
 
@@ -31,7 +31,7 @@ class Shell:
 
     def __init__(
         self,
-        loop: Loop,
+        loop: EventLoop,
         key: Key,
         cluster: int,
         before_event: Callable[[float], None] = lambda slept_s: None,

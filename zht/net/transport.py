@@ -9,7 +9,7 @@ import zmq
 
 from zht.keys import Key
 from zht.net.curve import CurveSockets, Socket, bind
-from zht.net.loop import Loop
+from zht.net.loop import EventLoop
 from zht.net.wire import MAX_FRAME_BYTES
 
 _match_address = re.compile(r"tcp://[\w.-]{1,253}:(\d{1,5})", re.ASCII).fullmatch
@@ -33,7 +33,7 @@ def is_address(text: str) -> bool:
 class Transport:
     """`on_frame` gets each frame, and an address by which its sender can be answered."""
 
-    def __init__(self, loop: Loop, key: Key, on_frame: Callable[[bytes, str], None]) -> None:
+    def __init__(self, loop: EventLoop, key: Key, on_frame: Callable[[bytes, str], None]) -> None:
         self._loop = loop
         self._on_frame = on_frame
         self._call_soon: Callable[..., object] = self._loop.call_soon

@@ -1,1 +1,1 @@
-"""Attempts with ranks: each launcher runs one piece, and the daemons relay between them."""
+"""Attempts with ranks: each launcher runs one piece, and the daemons forward their messages."""

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from matrix.launcher.errors import StartFailure, stderr_line
 from matrix.launcher.loop import Loop
-from matrix.launcher.mpi import layout, relays
+from matrix.launcher.mpi import layout, piece_messages
 from matrix.launcher.mpi.detection import MpiDetector
-from matrix.launcher.mpi.relays import Opened, Relay
+from matrix.launcher.mpi.piece_messages import Opened, PieceMessage
 from matrix.launcher.mpi.scratch import Scratch
 from matrix.launcher.process.execution import Execution, ExecutionState
 from matrix.launcher.process.spawn import Start
@@ -51,7 +51,7 @@ class BaseLaunchMode(ABC):
         self._ranks_here = rank_map.pieces[rank_map.here].ranks
         self._hostfiles: list[bytes] = []
         self._is_reported = False
-        self._early: list[tuple[int, Relay]] | None = []
+        self._early: list[tuple[int, PieceMessage]] | None = []
         """Messages that wait for the piece's first start. No sender goes far without an answer."""
 
     @staticmethod
@@ -67,10 +67,10 @@ class BaseLaunchMode(ABC):
         else:
             self._start_with(self._open_and_start, self._on_first_start)
 
-    def on_relay(self, piece: int, data: bytes) -> None:
+    def on_forwarded(self, piece: int, data: bytes) -> None:
         if self._execution.state is not ExecutionState.RUNNING:
             return
-        message = relays.decode(data)
+        message = piece_messages.decode(data)
         if isinstance(message, Opened):
             self._start_with(self._open_and_start, self._on_first_start)
             self._supervisor.stop_awaiting(self._execution)
@@ -105,7 +105,7 @@ class BaseLaunchMode(ABC):
         """Go on after `_start`. `leader` is 0 if there is none."""
 
     @abstractmethod
-    def _on_message(self, piece: int, message: Relay) -> None: ...
+    def _on_message(self, piece: int, message: PieceMessage) -> None: ...
 
     def _start_with(self, work: Callable[[Start], None], then: Callable[[int], None]) -> None:
         """Do `work` on a thread. If it succeeds, `then` is given the leader that it spawned."""
@@ -158,10 +158,10 @@ class BaseLaunchMode(ABC):
         self._hostfiles.append(content)
         return self._scratch.hostfile(content)
 
-    def _send(self, piece: int, message: Relay) -> None:
-        self._reporter.relay(self._execution.attempt.id, piece, relays.encode(message))
+    def _send(self, piece: int, message: PieceMessage) -> None:
+        self._reporter.forward(self._execution.attempt.id, piece, piece_messages.encode(message))
 
-    def _broadcast(self, message: Relay) -> None:
+    def _broadcast(self, message: PieceMessage) -> None:
         """Send a message from piece 0 to every other piece."""
         for piece in range(1, len(self._rank_map.pieces)):
             self._send(piece, message)

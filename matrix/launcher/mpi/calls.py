@@ -11,11 +11,11 @@ from msgspec.structs import replace
 
 from matrix.launcher.errors import start_error, stderr_line
 from matrix.launcher.loop import NEVER, Timer, clock
-from matrix.launcher.mpi import layout, relays
+from matrix.launcher.mpi import layout, piece_messages
 from matrix.launcher.mpi.base_mode import BaseLaunchMode, MpiServices
 from matrix.launcher.mpi.call_protocol import RankAnswer, RankCall
 from matrix.launcher.mpi.call_server import CallServer
-from matrix.launcher.mpi.relays import Gathered, OfCall, Relay, Vanished
+from matrix.launcher.mpi.piece_messages import Gathered, OfCall, PieceMessage, Vanished
 from matrix.launcher.process.execution import Execution, ExecutionState
 from matrix.launcher.threads import waiting_to
 from matrix.model.command import Command
@@ -75,11 +75,11 @@ class CallOfRanks:
     def on_exit(self, leader: int, code: int) -> None:
         self._mode.on_exit(leader, code)
 
-    def on_relay(self, piece: int, data: bytes) -> None:
-        if isinstance(message := relays.decode(data), OfCall):
+    def on_forwarded(self, piece: int, data: bytes) -> None:
+        if isinstance(message := piece_messages.decode(data), OfCall):
             self._on_message(message)
         else:
-            self._mode.on_relay(piece, data)
+            self._mode.on_forwarded(piece, data)
 
     def close(self) -> None:
         self._server.close()
@@ -160,5 +160,5 @@ class CallOfRanks:
             remark = stderr_line("rank 0 has exited, or is not on the task's first node")
             self._supervisor.fail(self._execution, "exit", 1, remark)
 
-    def _send(self, piece: int, message: Relay) -> None:
-        self._reporter.relay(self._execution.attempt.id, piece, relays.encode(message))
+    def _send(self, piece: int, message: PieceMessage) -> None:
+        self._reporter.forward(self._execution.attempt.id, piece, piece_messages.encode(message))

@@ -7,10 +7,17 @@ from functools import partial
 from msgspec.structs import replace
 
 from matrix.launcher.errors import LaunchError, StartFailure, as_launch_error, printable
-from matrix.launcher.mpi import detection, guards, layout, mpirun, relays, remote_shell_server
+from matrix.launcher.mpi import (
+    detection,
+    guards,
+    layout,
+    mpirun,
+    piece_messages,
+    remote_shell_server,
+)
 from matrix.launcher.mpi.base_mode import BaseLaunchMode, MpiServices
 from matrix.launcher.mpi.detection import MpiProcess
-from matrix.launcher.mpi.relays import Execute, Executed, HasSlot, Relay, Succeeded
+from matrix.launcher.mpi.piece_messages import Execute, Executed, HasSlot, PieceMessage, Succeeded
 from matrix.launcher.mpi.scratch import remove_tree
 from matrix.launcher.process.environment import ProcessResources
 from matrix.launcher.process.execution import Execution, ExecutionState
@@ -57,11 +64,11 @@ class Once(BaseLaunchMode):
         if not code and self._execution.state is ExecutionState.RUNNING:
             self._broadcast(Succeeded())
 
-    def on_relay(self, piece: int, data: bytes) -> None:
+    def on_forwarded(self, piece: int, data: bytes) -> None:
         # mpirun may exit just before its daemons do, and their callers are then no leftovers.
         if self._execution.state is not ExecutionState.LINGERING:
-            super().on_relay(piece, data)
-        elif isinstance(message := relays.decode(data), Executed):
+            super().on_forwarded(piece, data)
+        elif isinstance(message := piece_messages.decode(data), Executed):
             self._answer(message)
 
     def close(self) -> None:
@@ -192,7 +199,7 @@ class Once(BaseLaunchMode):
         else:
             self._execute(request)
 
-    def _on_message(self, piece: int, message: Relay) -> None:
+    def _on_message(self, piece: int, message: PieceMessage) -> None:
         match message:
             case HasSlot():
                 self._step_pieces[piece] = message.piece

@@ -6,7 +6,7 @@ from matrix.launcher.errors import LaunchError, printable
 from matrix.launcher.mpi import detection, layout
 from matrix.launcher.mpi.base_mode import BaseLaunchMode
 from matrix.launcher.mpi.detection import MpiProcess
-from matrix.launcher.mpi.relays import Relay
+from matrix.launcher.mpi.piece_messages import PieceMessage
 from matrix.launcher.process.environment import ProcessResources
 from matrix.launcher.process.spawn import Start
 from matrix.launcher.slurm import variables as slurm
@@ -45,7 +45,7 @@ class PerNode(BaseLaunchMode):
         if not process.has_own_launcher:
             self._stop_singletons(_advice(process.program))
 
-    def _on_message(self, piece: int, message: Relay) -> None:
+    def _on_message(self, piece: int, message: PieceMessage) -> None:
         raise AssertionError(message)
 
 

@@ -9,7 +9,7 @@ from matrix.launcher.errors import LaunchError, StartFailure, printable, start_e
 from matrix.launcher.mpi import detection, guards, layout, pmi
 from matrix.launcher.mpi.base_mode import BaseLaunchMode, MpiServices
 from matrix.launcher.mpi.detection import Mpi, MpiProcess
-from matrix.launcher.mpi.relays import Relay
+from matrix.launcher.mpi.piece_messages import PieceMessage
 from matrix.launcher.process.execution import Execution
 from matrix.launcher.process.spawn import Start
 from matrix.launcher.process.start import ProcessStarter
@@ -159,7 +159,7 @@ class PerRank(BaseLaunchMode):
             printable(program), why, self._size, launcher, os.fsdecode(program)
         )
 
-    def _on_message(self, piece: int, message: Relay) -> None:
+    def _on_message(self, piece: int, message: PieceMessage) -> None:
         self._server.on_message(piece, message)
 
     def _read(self, rank: int) -> None:

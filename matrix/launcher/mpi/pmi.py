@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from matrix.launcher.errors import printable
 from matrix.launcher.mpi import layout
-from matrix.launcher.mpi.relays import Barrier, Gone, Puts, Relay
+from matrix.launcher.mpi.piece_messages import Barrier, Gone, PieceMessage, Puts
 from matrix.model.launcher_messages import RankMap
 
 KEY_BYTES = 256
@@ -20,8 +20,8 @@ LINE_BYTES = 4096
 STORE_BYTES = 64 * 1024 * 1024
 """The most that all of an attempt's ranks may put. Each piece may use its ranks' part of it."""
 _ENTRY_OVERHEAD_BYTES = 128
-_PAIRS_PER_RELAY = 512
-"""Keeps a relay of the longest keys and values under 1 MiB."""
+_PAIRS_PER_MESSAGE = 512
+"""Keeps a message of the longest keys and values under 1 MiB."""
 
 _FIELD = re.compile(rb"(?<!\S)(?:value=(.*)|(\w+)=(\S*))")
 """A value may contain spaces, and runs to the end of the line."""
@@ -35,7 +35,7 @@ _UNSUPPORTED = {
 class PmiCallbacks(NamedTuple):
     reply: Callable[[int, bytes], None]
     """Send an answer to a rank of this piece."""
-    send: Callable[[int, Relay], None]
+    send: Callable[[int, PieceMessage], None]
     """Send a message to another piece."""
     fail: Callable[[int, str], None]
     """End the attempt with this exit code and explanation."""
@@ -79,7 +79,7 @@ class PmiServer:
         else:
             self._on_gone(rank, source=None)
 
-    def on_message(self, piece: int, message: Relay) -> None:
+    def on_message(self, piece: int, message: PieceMessage) -> None:
         match message:
             case Puts(pairs):
                 self._store |= pairs
@@ -169,7 +169,7 @@ class PmiServer:
             return
         if self._is_root and len(self._waiting_pieces) < len(self._neighbours):
             return
-        messages: list[Relay] = [*_batches(self._unpublished), Barrier()]
+        messages: list[PieceMessage] = [*_batches(self._unpublished), Barrier()]
         self._unpublished = {}
         for piece in self._neighbours:
             for message in messages:
@@ -222,5 +222,5 @@ def process_mapping(rank_map: RankMap) -> bytes:
 
 def _batches(pairs: dict[bytes, bytes]) -> Iterator[Puts]:
     items = list(pairs.items())
-    for start in range(0, len(items), _PAIRS_PER_RELAY):
-        yield Puts(dict(items[start : start + _PAIRS_PER_RELAY]))
+    for start in range(0, len(items), _PAIRS_PER_MESSAGE):
+        yield Puts(dict(items[start : start + _PAIRS_PER_MESSAGE]))

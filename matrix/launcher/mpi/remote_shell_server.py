@@ -11,11 +11,11 @@ from itertools import count
 from matrix.launcher.errors import start_error, stderr_line
 from matrix.launcher.loop import Loop
 from matrix.launcher.mpi import agent
-from matrix.launcher.mpi.relays import Execute, Executed
+from matrix.launcher.mpi.piece_messages import Execute, Executed
 from matrix.launcher.threads import waiting_to
 
 REQUEST_BYTES = 512 * 1024
-"""Keeps the relay that carries a request under 1 MiB."""
+"""Keeps the message that carries a request under 1 MiB."""
 
 _AGENT = os.fsencode(os.path.abspath(agent.__file__))
 _SHELL = b"remote-shell"

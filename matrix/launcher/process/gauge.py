@@ -11,7 +11,7 @@ from matrix.launcher.loop import Loop, Timer, clock
 from matrix.launcher.process import tree
 from matrix.launcher.process.execution import Execution, ExecutionState
 from matrix.launcher.process.memory import POLL_S, host_memory
-from matrix.launcher.process.sampler import Sampler, walk
+from matrix.launcher.process.sampler import MemorySampler, walk
 from matrix.model.launcher_messages import Gauged, MemoryReading
 
 _SHORTEST_S = 0.01
@@ -56,7 +56,7 @@ class MemoryGauge:
     def __init__(
         self,
         loop: Loop,
-        sampler: Sampler,
+        sampler: MemorySampler,
         on_gauged: Callable[[Gauged], None],
         kill: Callable[[Execution, bytes], None],
     ) -> None:

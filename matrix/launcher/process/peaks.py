@@ -14,7 +14,7 @@ from matrix.launcher.loop import Loop, Timer, clock
 from matrix.launcher.process import tree
 from matrix.launcher.process.execution import Execution
 from matrix.launcher.process.pace import Pace
-from matrix.launcher.process.sampler import Sampler, walk
+from matrix.launcher.process.sampler import MemorySampler, walk
 
 _YOUNGEST_S = 0.1
 """A task that ends sooner is never looked at."""
@@ -32,7 +32,7 @@ class _Sample(NamedTuple):
 
 
 class PeakMemory:
-    def __init__(self, loop: Loop, sampler: Sampler) -> None:
+    def __init__(self, loop: Loop, sampler: MemorySampler) -> None:
         self._timer = Timer(loop, self._poll)
         self._sampler, self._executions = sampler, sampler.executions
         self.is_polling = False

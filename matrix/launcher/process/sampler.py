@@ -14,7 +14,7 @@ Roots = list[list[int]]
 """For each execution, the processes from which all its others descend."""
 
 
-class Sampler(NamedTuple):
+class MemorySampler(NamedTuple):
     threads: Threads
     executions: Mapping[int, Execution]
     """The unfinished ones, by attempt."""

@@ -22,7 +22,7 @@ from matrix.launcher.process.gauge import MemoryGauge
 from matrix.launcher.process.leftovers import LINGER_S, LeftoverProcesses
 from matrix.launcher.process.orphans import Orphans
 from matrix.launcher.process.peaks import PeakMemory
-from matrix.launcher.process.sampler import Sampler
+from matrix.launcher.process.sampler import MemorySampler
 from matrix.launcher.process.spawn import Start
 from matrix.launcher.slurm.daemon_step import was_job_terminated
 from matrix.launcher.threads import Threads
@@ -57,7 +57,7 @@ class Supervisor:
         self._threads = threads
         self._on_ending = on_ending
         self._lease_end = lease_end
-        sampler = Sampler(threads, self.executions, self._roots_of_each)
+        sampler = MemorySampler(threads, self.executions, self._roots_of_each)
         self._peaks = PeakMemory(loop, sampler)
         self._limits = memory.MemoryLimits(loop, self._members_of_each, self._on_excess)
         self.gauge = MemoryGauge(loop, sampler, on_gauged, self._on_excess)

@@ -15,7 +15,7 @@ from matrix.model.peer_messages import (
     AbortPiece,
     PieceEnded,
     PieceStarted,
-    Relay,
+    PieceToPiece,
     StartPiece,
     Unreserve,
 )
@@ -98,9 +98,9 @@ class Gang:
         if self._attempt is not None:
             self._attempts.on_started(self._attempt, started.started, started.inputs)
 
-    def on_relay(self, relay: Relay) -> None:
-        if relay.target < len(self.nodes) and relay.target not in self._endings:
-            self._peers.send(self.nodes[relay.target], replace(relay, to_holder=False))
+    def on_forwarded(self, message: PieceToPiece) -> None:
+        if message.target < len(self.nodes) and message.target not in self._endings:
+            self._peers.send(self.nodes[message.target], replace(message, to_holder=False))
 
     def on_departures(self, names: list[str]) -> None:
         self._departed.update(names)

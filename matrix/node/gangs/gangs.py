@@ -8,7 +8,7 @@ from matrix.model.peer_messages import (
     Offer,
     PieceEnded,
     PieceStarted,
-    Relay,
+    PieceToPiece,
     ToHolder,
 )
 from matrix.node.attempts.attempts import Attempts
@@ -64,7 +64,7 @@ class Gangs:
     def on_load(self, sender: str, load: Load) -> None:
         self.free_cores[sender] = load.free_cores
 
-    def on_message(self, sender: str, message: ToHolder | Relay) -> None:
+    def on_message(self, sender: str, message: ToHolder | PieceToPiece) -> None:
         gang = self._gangs.get(message.gang)
         search = next((s for s in self._searches.values() if s.gang == message.gang), None)
         match message:
@@ -76,8 +76,8 @@ class Gangs:
                 gang.on_started(message)
             case PieceEnded() if gang:
                 gang.on_piece_ended(message)
-            case Relay() if gang:
-                gang.on_relay(message)
+            case PieceToPiece() if gang:
+                gang.on_forwarded(message)
 
     def act(self) -> None:
         ready = self._queues.ready

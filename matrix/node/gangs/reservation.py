@@ -27,8 +27,8 @@ from matrix.model.peer_messages import (
     PieceEnded,
     PieceEnding,
     PieceStarted,
+    PieceToPiece,
     Pressure,
-    Relay,
     Reserve,
     StartPiece,
     TaskPrecedence,
@@ -159,9 +159,9 @@ class RemoteReservation:
         self.launcher = self._launchers.choose(self.reserved)
         self._launchers.feed(self, self._spec, [self._slot], [self._attempt])
 
-    def on_relay_from_holder(self, relay: Relay) -> None:
+    def on_forwarded_from_holder(self, message: PieceToPiece) -> None:
         if self._attempt is not None:
-            self._launchers.relay(self._attempt.id, relay.source, relay.data)
+            self._launchers.forward(self._attempt.id, message.source, message.data)
 
     def kill(self, reason: KillReason, *, at_once: bool = False) -> None:
         if self._attempt is not None:
@@ -210,8 +210,8 @@ class RemoteReservation:
         if self._piece == 0:
             self._tell_holder(PieceStarted(self.gang, started, inputs))
 
-    def on_relay(self, attempt: int, piece: int, data: bytes) -> None:
-        self._tell_holder(Relay(self.gang, self._piece, piece, data, to_holder=True))
+    def on_forwarded(self, attempt: int, piece: int, data: bytes) -> None:
+        self._tell_holder(PieceToPiece(self.gang, self._piece, piece, data, to_holder=True))
 
     def on_ended(self, ends: list[Ended]) -> None:
         [ended], attempt, self._attempt = ends, self._attempt, None
@@ -273,6 +273,6 @@ class RemoteReservation:
         pressure = self._competition.pressure_on(self)
         self._tell_holder(PieceEnded(self.gang, self._piece, self._ending, self._outcome, pressure))
 
-    def _tell_holder(self, message: PieceStarted | PieceEnded | Relay) -> None:
+    def _tell_holder(self, message: PieceStarted | PieceEnded | PieceToPiece) -> None:
         if not self.is_orphan:
             self._peers.send(self.holder, message)

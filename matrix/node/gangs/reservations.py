@@ -10,8 +10,8 @@ from matrix.model.peer_messages import (
     AbortPiece,
     FromHolder,
     JobPrecedence,
+    PieceToPiece,
     Pressure,
-    Relay,
     Reserve,
     StartPiece,
     Unreserve,
@@ -93,7 +93,7 @@ class Reservations:
         for reservation in self._all.values():
             reservation.kill("stop")
 
-    def on_message(self, holder: str, message: FromHolder | Relay) -> None:
+    def on_message(self, holder: str, message: FromHolder | PieceToPiece) -> None:
         key = (holder, self._peers.view.by_name[holder].incarnation, message.gang)
         if (reservation := self._all.get(key)) is None:
             if isinstance(message, Reserve):
@@ -108,8 +108,8 @@ class Reservations:
                 reservation.on_start(message)
             case AbortPiece():
                 reservation.kill("gang")
-            case Relay():
-                reservation.on_relay_from_holder(message)
+            case PieceToPiece():
+                reservation.on_forwarded_from_holder(message)
 
     def remove(self, reservation: RemoteReservation) -> None:
         del self._all[reservation.holder, reservation.incarnation, reservation.gang]

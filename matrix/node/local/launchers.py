@@ -13,12 +13,12 @@ from matrix.model.launcher_messages import (
     Define,
     Ended,
     Feed,
+    FromPiece,
     Gauge,
     Kill,
     LauncherOrder,
     Lease,
     ReadExcerpts,
-    Relayed,
     Report,
     Retire,
     Shed,
@@ -44,7 +44,7 @@ class SlotOwner(Protocol):
 
     def on_started(self, attempt: int, started: float, inputs: Stamps | None) -> None: ...
 
-    def on_relay(self, attempt: int, piece: int, data: bytes) -> None: ...
+    def on_forwarded(self, attempt: int, piece: int, data: bytes) -> None: ...
 
     def on_ended(self, ends: list[Ended]) -> None: ...
 
@@ -118,8 +118,8 @@ class Launchers:
     def kill(self, attempt: int, *, at_once: bool = False) -> None:
         self._order(self._attempts[attempt].launcher, Kill([attempt], at_once))
 
-    def relay(self, attempt: int, piece: int, data: bytes) -> None:
-        self._order(self._attempts[attempt].launcher, Relayed(attempt, piece, data))
+    def forward(self, attempt: int, piece: int, data: bytes) -> None:
+        self._order(self._attempts[attempt].launcher, FromPiece(attempt, piece, data))
 
     def running(self, jobs: Container[int]) -> set[int]:
         """The launchers that have attempts of these jobs."""
@@ -151,8 +151,8 @@ class Launchers:
     def on_report(self, report: Report) -> None:
         for attempt, started in report.started:
             self._attempts[attempt].on_started(attempt, started, report.inputs.get(attempt))
-        for attempt, piece, data in report.relays:
-            self._attempts[attempt].on_relay(attempt, piece, data)
+        for attempt, piece, data in report.to_forward:
+            self._attempts[attempt].on_forwarded(attempt, piece, data)
         for slot, attempt in report.lent:
             self._call_owner(slot).on_lent(slot, attempt)
         for slot in report.reclaimed:

@@ -158,7 +158,7 @@ class SlotGroup:
     def on_started(self, attempt: int, started: float, inputs: Stamps | None) -> None:
         self._attempts.on_started(self._fed[attempt], started, inputs)
 
-    def on_relay(self, attempt: int, piece: int, data: bytes) -> None:
+    def on_forwarded(self, attempt: int, piece: int, data: bytes) -> None:
         raise AssertionError("a task on one node has no other piece")
 
     def on_ended(self, ends: list[Ended]) -> None:

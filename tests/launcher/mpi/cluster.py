@@ -1,10 +1,10 @@
-"""Stands in for the daemons of several nodes: it relays between pieces and aborts them together."""
+"""Stands in for the daemons of several nodes: it forwards for pieces and aborts them together."""
 
 import select
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from matrix.model.launcher_messages import Ended, Kill, Piece, RankMap, Relayed
+from matrix.model.launcher_messages import Ended, FromPiece, Kill, Piece, RankMap
 from matrix.model.outcome import Outcome
 from matrix.model.resources import Demand, Launch
 from tests.launcher.harness import PATIENCE_S, Daemon
@@ -34,7 +34,7 @@ class Task:
         """By piece."""
         self.ended: dict[int, Ended] = {}
         """By piece, in the order of their ends."""
-        self.relays = 0
+        self.forwarded = 0
         self._is_killed = False
         self._cpus = cpus
         self._slots = slots or [{}] * len(ranks)
@@ -89,10 +89,10 @@ class Task:
             if self.attempts.get(piece) in report.returned:
                 assert self._is_killed, "only a Kill may overtake a start"
                 self.ended[piece] = Ended(self.attempts[piece], Outcome(None, 0, 0, 0), True)
-            for attempt, target, data in report.relays:
+            for attempt, target, data in report.to_forward:
                 assert len(data) < 1 << 20 and target != piece
                 if attempt == self.attempts.get(piece):
-                    self.relays += 1
+                    self.forwarded += 1
                     self._undelivered.append((piece, target, data))
             self._deliver()
             for ended in report.ended:
@@ -102,10 +102,10 @@ class Task:
                         self.kill()
 
     def _deliver(self) -> None:
-        relays, self._undelivered = self._undelivered, []
-        for source, target, data in relays:
+        messages, self._undelivered = self._undelivered, []
+        for source, target, data in messages:
             if target in self.attempts:
-                self.daemons[target].send(Relayed(self.attempts[target], source, data))
+                self.daemons[target].send(FromPiece(self.attempts[target], source, data))
             else:
                 self._undelivered.append((source, target, data))
 

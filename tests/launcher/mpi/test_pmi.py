@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from matrix.launcher.mpi import pmi, relays
+from matrix.launcher.mpi import piece_messages, pmi
 from matrix.model.launcher_messages import Piece, RankMap
 
 OUT = b"cmd=barrier_out rc=0\n"
@@ -15,7 +15,7 @@ def rank_map(ranks, here=0):
 
 
 class World:
-    """The servers of one attempt. Relays keep their order only between one pair of pieces."""
+    """The servers of one attempt. Messages keep their order only between one pair of pieces."""
 
     def __init__(self, *ranks):
         self.answers = defaultdict(list)
@@ -37,7 +37,7 @@ class World:
         self.answers[rank].append(answer)
 
     def send(self, source, target, message):
-        data = relays.encode(message)
+        data = piece_messages.encode(message)
         assert len(data) < 1 << 20
         self.links[source, target].append(data)
 
@@ -52,7 +52,7 @@ class World:
         return [link for link, queue in self.links.items() if queue]
 
     def deliver(self, link):
-        self.servers[link[1]].on_message(link[0], relays.decode(self.links[link].popleft()))
+        self.servers[link[1]].on_message(link[0], piece_messages.decode(self.links[link].popleft()))
 
     def settle(self):
         while links := self.busy_links():
@@ -114,7 +114,7 @@ def test_what_cannot_be_served_is_an_error_for_the_program_to_handle():
     assert not world.failures
 
 
-def test_the_store_is_bounded_and_travels_in_small_relays(monkeypatch):
+def test_the_store_is_bounded_and_travels_in_small_messages(monkeypatch):
     monkeypatch.setattr(pmi, "STORE_BYTES", 4 << 20)
     world, value = World(1, 1), b"v" * pmi.VALUE_BYTES
     answers = [world.ask(1, b"cmd=put key=%0256d value=%b" % (n, value)) for n in range(2000)]

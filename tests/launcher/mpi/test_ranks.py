@@ -21,13 +21,13 @@ def test_ranks_are_numbered_piece_by_piece(cluster):
     ]
 
 
-def test_launching_by_node_gives_each_piece_one_process_and_needs_no_relay(cluster):
+def test_launching_by_node_gives_each_piece_one_process_and_needs_no_message(cluster):
     task = cluster.start([3, 1], f"{PLACE} {TORCH} $MATRIX_NODE_RANKS", launch="node", cpus=2)
     assert task.output().splitlines() == [
         f"0/2 0 6 6 0/2 0/1 0 127.0.0.1:{PORT} 3",
         f"1/2 0 2 2 1/2 0/1 1 127.0.0.1:{PORT} 1",
     ]
-    assert task.relays == 0
+    assert task.forwarded == 0
 
 
 def test_each_rank_is_pinned_to_its_own_part_of_the_slot(cluster):

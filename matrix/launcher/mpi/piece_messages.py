@@ -62,7 +62,7 @@ class Gathered(Struct, frozen=True, array_like=True, tag="gathered"):
 
 
 OfCall = RankAnswer | Vanished | Gathered
-Relay = HasSlot | Opened | Puts | Barrier | Gone | Execute | Executed | Succeeded | OfCall
+PieceMessage = HasSlot | Opened | Puts | Barrier | Gone | Execute | Executed | Succeeded | OfCall
 
 encode = msgpack.Encoder().encode
-decode = msgpack.Decoder(Relay).decode
+decode = msgpack.Decoder(PieceMessage).decode

@@ -12,6 +12,7 @@ from msgspec import json, msgpack
 import novht
 from bench.harness import RUNS, Cluster, cpu_s, report, scratch, up
 from matrix.client import access
+from matrix.client.startup import Startup
 from matrix.cluster.bootstrap.shape import Shape
 from matrix.cluster.directory import Directory
 from matrix.model.resources import CORES, Amount
@@ -84,7 +85,7 @@ def _starter_cpu_s(hosts: int) -> float:
         (ssh := cluster.cwd / "ssh").write_text(_SSH)
         ssh.chmod(0o700)
         shape = Shape(hosts=[f"host{number}" for number in range(hosts)], cores=1, listen="lo")
-        startup, began = access.Startup(shape, ClusterSettings()), time.process_time()
+        startup, began = Startup(shape, ClusterSettings()), time.process_time()
         with (
             patch.dict(os.environ, PATH=f"{cluster.cwd}:{os.environ['PATH']}"),
             access.require(Directory(cluster.cwd / ".matrix"), startup),

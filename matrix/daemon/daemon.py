@@ -24,7 +24,7 @@ from matrix.daemon.requirements import check_host
 from matrix.daemon.searches import start_search
 from matrix.daemon.shared import SharedEpoch
 from matrix.daemon.values.orders import ValueOrders
-from matrix.launcher.process import linux, tree
+from matrix.launcher.process import tree
 from matrix.model.errors import ClusterError
 from matrix.model.events import StopReason
 from matrix.model.launcher_messages import Report
@@ -42,7 +42,6 @@ from zht.view import View
 
 EXIT_S = 15.0
 """How long a daemon that is to stop waits for its file system, before it exits as if killed."""
-TRIM_S = 30.0
 
 log = logging.getLogger("matrix")
 
@@ -145,8 +144,6 @@ class Daemon:
         """
         beating = self._heartbeats.keep_beating(lambda: self.node, self.stop)
         chores = [beating, self._compact_on_demand(), self._events.keep_writing()]
-        if self._owns_process:
-            chores.append(_keep_trimming())
         if self._cluster.is_shared:
             chores.append(self._sweep_departed())
         if keeper := self._cluster.keeper:
@@ -292,10 +289,3 @@ class Daemon:
             probe.bind((self._settings.listen, 0))
             port: int = probe.getsockname()[1]
             return port
-
-
-async def _keep_trimming() -> None:
-    """Each thread's heap would otherwise stay as large as its worst burst, such as a compaction."""
-    while True:
-        await asyncio.sleep(TRIM_S)
-        linux.trim_heap()

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 import uvloop
 
+from matrix.daemon import heap
 from matrix.daemon.daemon import Daemon
 from matrix.daemon.epoch import Epoch
 from matrix.daemon.files import allow_descriptors
@@ -39,6 +40,7 @@ def serve(epoch: Epoch, name: str, settings: NodeSettings, meet: Callable[[Membe
     """Run until stopped. `meet` announces the node, and returns the view that it starts from."""
 
     async def main() -> None:
+        heap.keep_small()
         signals = StopSignals()
         daemon = Daemon(
             epoch, name, settings, owns_process=True, has_signal=signals.take, exit_in=_exit_in

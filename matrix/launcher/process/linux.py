@@ -55,12 +55,6 @@ def set_child_subreaper() -> None:
     _checked(libc.prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0))))
 
 
-def trim_heap() -> None:
-    """Gives the pages back that `malloc` keeps free, also those between blocks in use."""
-    if hasattr(libc, "malloc_trim"):  # Only glibc has it.
-        libc.malloc_trim(0)
-
-
 def unshare_directory_and_umask() -> bool:
     """Give this thread its own, for good. Returns False if a container refuses that."""
     return not libc.unshare(_CLONE_FS)

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 import matrix
 from bench.harness import RUNS, report, up
 from bench.peers import measure
-from matrix.model.node_requests import GetStatus
 
 CALLS = 50_000
 POOL_CALLS = 10_000
@@ -102,6 +101,9 @@ def round_trip_ms(pool: Executor) -> float:
 
 def _status_ms(pool: matrix.Executor) -> float:
     """The part of a call's way that leads to no task: through ZeroMQ to a daemon, and back."""
+    # Only here, as `release` runs the rest of this module with the first release, which lacks it.
+    from matrix.model.node_requests import GetStatus
+
     session = pool._job.session
     node = session.view.members[0].name
     return _idle_ms(lambda: session.send(node, GetStatus()).result())

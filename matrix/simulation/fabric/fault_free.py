@@ -20,12 +20,12 @@ MEASURED = Costs(
     spawn_s=0.0013,
     frame_cpu_s=0.000175,
     task_cpu_s=0.000046,
-    envelope_cpu_s=0.000001,
-    connect_cpu_s=0.00053,
+    envelope_cpu_s=0.0000008,
+    connect_cpu_s=0.0006,
     member_cpu_s=0.0000022,
-    placement_cpu_s=0.000097,
+    placement_cpu_s=0.000088,
 )
-MEASURED_START = StartCosts(daemon_s=0.18, host_s=0.0022, store_s=0.0028, member_s=0.0000038)
+MEASURED_START = StartCosts(daemon_s=0.15, host_s=0.0028, store_s=0.0018, member_s=0.0000034)
 """Both by `python -m bench costs start_costs`, on the machine of docs/performance.md."""
 
 

@@ -2,13 +2,16 @@
 
 import zlib
 from collections.abc import Collection, Iterable
-from functools import cached_property
+from functools import cached_property, lru_cache
+from operator import itemgetter
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 VOTERS = 7
 MEMBERS_PER_RELAY = 256
+_MULTIPLIER = 6364136223846793005
+"""Knuth's, for a linear congruential generator of 64 bits."""
 DEPARTURES_KEPT = 1024
 
 
@@ -179,15 +182,19 @@ class View(Struct, frozen=True, dict=True):
 class Relays:
     """Divides the members that have no vote into groups, and makes one of each its relay.
 
-    Both go by hash, so that a new view moves few members, and few relays share a rack.
+    Both go by hash, so that few relays share a rack. A new view must move few members. Each has to
+    connect to its new relay, and if all did, none would hear in time and all would turn to the
+    voters. So one group more or fewer moves only that group's members, and a group's relay is the
+    member that would be the last to leave it.
     """
 
     def __init__(self, members: list[Member], groups: int) -> None:
         self._members = members
         self._relay_of: dict[str, Member] = {}
         self._by_group: dict[int, Member] = {}
-        for member in sorted(members, key=_hash, reverse=True) if groups else ():
-            relay = self._by_group.setdefault(_hash(member) % groups, member)
+        placed = [(*_group_of(one.name, groups), one) for one in members] if groups else []
+        for group, _, member in sorted(placed, key=itemgetter(1), reverse=True):
+            relay = self._by_group.setdefault(group, member)
             if relay is not member:
                 self._relay_of[member.name] = relay
 
@@ -204,8 +211,15 @@ class Relays:
         return [m for m in members if (relay := self.of(m.name)) and relay.name == name]
 
 
-def _hash(member: Member) -> int:
-    return zlib.crc32(member.name.encode())
+@lru_cache(maxsize=1 << 14)
+def _group_of(name: str, groups: int) -> tuple[int, int]:
+    """By jump consistent hashing. Also returns the next group that it would move to."""
+    key, group = zlib.crc32(name.encode()), 0
+    while True:
+        key = (key * _MULTIPLIER + 1) % 2**64
+        if (following := (group + 1) * 2**64 // (key + 1)) >= groups:
+            return group, following
+        group = following
 
 
 def partition_of(key: bytes, partitions: int) -> int:

@@ -222,7 +222,7 @@ def new_limits_go_to_the_old_slots(patch):
 # With each bug, a seed that catches it. The search goes on if that one no longer does.
 BUGS = {
     requests_are_not_deduplicated: 5,
-    answers_do_not_wait_for_the_copies: 4,
+    answers_do_not_wait_for_the_copies: 9,
     a_minority_is_a_quorum: 14,
     a_lease_outlasts_the_wait_for_it: 14,
     a_proposer_ignores_what_was_accepted: 12,
@@ -245,7 +245,7 @@ BUGS = {
     an_evicted_primary_goes_on_committing: 49,
     a_failover_waits_until_the_leases_have_ended: 313,
     a_rescue_drops_the_end_of_a_partition: 247,
-    a_node_returns_before_its_break_has_healed: 228,
+    a_node_returns_before_its_break_has_healed: 248,
     permits_beyond_a_lowered_limit_are_used_again: 271,
     new_limits_go_to_the_old_slots: 15,
 }
@@ -476,7 +476,7 @@ def a_relay_does_not_wait_for_its_members_reports(patch):
 RELAY_BUGS = {
     a_silent_relay_is_not_bypassed: (4, "lost their leases"),
     a_relay_is_always_in_touch: (179, "lost their leases"),
-    a_relay_does_not_wait_for_its_members_reports: (4, "hold"),
+    a_relay_does_not_wait_for_its_members_reports: (88, "hold"),
 }
 
 

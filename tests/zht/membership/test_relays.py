@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from tests.zht.scripted import member, view
 from zht.membership.placement import ViewChanges, failover_view, first_view, next_view
 from zht.messages import Decided, DecidedStep, Envelope, Ping, Pong, Relayed
-from zht.view import View
+from zht.view import Relays, View
 
 VIEW = replace(view(1, "abcdef", copies="ab", voters="abc"), wanted_voters=3, members_per_relay=6)
 [RELAY] = VIEW.relays.names
@@ -188,3 +188,12 @@ def test_a_large_view_has_even_groups_and_a_loss_moves_only_the_lost_relays_memb
 def test_a_view_in_which_a_relay_has_no_members_is_malformed():
     with pytest.raises(ValueError, match="relay"):
         View(1, VIEW.members, VIEW.copies, VIEW.learners, 2, members_per_relay=0)
+
+
+@pytest.mark.parametrize("groups", [2, 4, 16, 17])
+def test_one_group_fewer_moves_only_its_own_members(groups):
+    members = [member(f"n{number}") for number in range(256 * groups)]
+    before, after = Relays(members, groups), Relays(members, groups - 1)
+    [gone] = set(before.names) - set(after.names)
+    moved = {one.name for one in members if before.of(one.name) != after.of(one.name)}
+    assert moved == {gone, *(one.name for one in before.served_by(gone))}
